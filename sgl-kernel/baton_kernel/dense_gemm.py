@@ -17,24 +17,25 @@ from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.quantized import Quantized
 from baton_kernel.quantized_tile import quantized_arguments, scales_of
 from baton_kernel.tile import Tile
-from baton_kernel.tile_gemm import gemm_tile, tile_options, values_of
+from baton_kernel.tile_gemm import gemm_tile, prefetch_rows, tile_options, tile_rows, values_of
 
 _PROGRAMS_PER_SM = 2
-_MIN_SPLIT_STEPS = 4
 _MAX_SPLITS = 8
 _MAX_SPLIT_TILES = 512
 # This many tiles of tokens take the same weights at the same time, and so find them in the L2 cache.
 _BAND_TILES = tl.constexpr(16)
 
 
-def dense_gemm(x: Tensor | Fp8, weight: Fp8 | Quantized, bias: Tensor | None, out: Tensor, tile: Tile) -> Tensor:
+def dense_gemm(
+    x: Tensor | Fp8, weight: Fp8 | Quantized, bias: Tensor | None, out: Tensor, tile: Tile, min_split_steps: int = 4
+) -> Tensor:
     """Fills and returns `out`. For an FP8 weight, the tile is as deep as a block is wide."""
     (tokens, outputs), depth = out.shape, weight.shape[1]
     if tokens == 0:
         return out
     tiles = cdiv(tokens, tile.tokens) * cdiv(outputs, tile.rows)
     wanted_splits = min(_PROGRAMS_PER_SM * sm_count(out.device), _MAX_SPLIT_TILES) // tiles
-    splits = max(1, min(wanted_splits, depth // (tile.depth * _MIN_SPLIT_STEPS), _MAX_SPLITS))
+    splits = max(1, min(wanted_splits, depth // (tile.depth * min_split_steps), _MAX_SPLITS))
     _dense_gemm[(tiles, splits)](
         values_of(x),
         x.scales if isinstance(x, Fp8) else None,
@@ -93,18 +94,22 @@ def _dense_gemm(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
     steps: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     tiles_across: tl.constexpr = (OUTPUTS + BLOCK_ROWS - 1) // BLOCK_ROWS
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     down, across = tl.swizzle2d(
         tile // tiles_across, tile % tiles_across, tl.cdiv(tokens, BLOCK_TOKENS), tiles_across, _BAND_TILES
     )
+    start, stop = split * steps // splits, (split + 1) * steps // splits
+    if PDL and CODE is None and BLOCK_TOKENS < 64:
+        prefetch_rows(w, w_stride, tile_rows(across * BLOCK_ROWS, OUTPUTS, 1, BLOCK_ROWS), start * BLOCK_DEPTH, DEPTH)
+
+    await_inputs(PDL)
     token = down.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     source = tl.minimum(token, tokens - 1)
     total = gemm_tile(
         x + source * x_stride, None if x_scales is None else x_scales + source, tokens, w, w_stride, w_scales,
-        w_scale_stride, across * BLOCK_ROWS, split * steps // splits, (split + 1) * steps // splits,
+        w_scale_stride, across * BLOCK_ROWS, start, stop,
         OUTPUTS, DEPTH, BLOCK_DEPTH, W_BLOCK, False, BLOCK_ROWS, BLOCK_DEPTH, STAGES,
         w_zeros, w_factors, w_groups, CODE, GROUP,
     )  # fmt: skip
@@ -119,8 +124,11 @@ def _dense_gemm(
         if tl.atomic_add(finished + tile, 1, sem="acq_rel") == splits - 1:
             tl.store(finished + tile, 0)
             summed = tl.zeros(total.shape, tl.float32)
-            for part in range(splits):
-                summed += tl.load(parts + part * tokens * OUTPUTS + places, inside, other=0.0, cache_modifier=".cg")
+            at_once: tl.constexpr = 4 if BLOCK_TOKENS < 64 else 1  # as the registers allow
+            for first in range(0, splits, at_once):
+                for part in tl.static_range(at_once):
+                    found = parts + (first + part) * tokens * OUTPUTS + places
+                    summed += tl.load(found, inside & (first + part < splits), other=0.0, cache_modifier=".cg")
             _store(summed, bias, output, out + places, inside, OUTPUTS)
 
 

@@ -8,12 +8,14 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import kernel_view, to_fp16, widen
 from baton_kernel.launch import jit, register_cap
 from baton_kernel.limits import limits_of
+from baton_kernel.pdl import PREFETCH_BYTES, prefetch
 from baton_kernel.quantized import Quantized
 from baton_kernel.quantized_tile import load_quantized
 from baton_kernel.tile import Tile
 
 # An H100's wgmma takes rows in 64s and columns in 8s, so a tile with fewer tokens puts the weights on the left.
 _WGMMA_ROWS = tl.constexpr(64)
+_PREFETCHES = tl.constexpr(1024)
 
 
 def few_tokens_tile(depth: int, rows: int = 64, stages: int = 6) -> Tile:
@@ -130,6 +132,14 @@ def tile_rows(first_output: tl.tensor, OUTPUTS: tl.constexpr, HALVES: tl.constex
     """The rows of the weights in a tile, from each half in turn. Past the last output they repeat it."""
     place = tl.arange(0, ROWS)
     return tl.minimum(first_output + place // HALVES, OUTPUTS - 1) + place % HALVES * OUTPUTS
+
+
+@jit()
+def prefetch_rows(w: tl.tensor, w_stride: tl.tensor, row: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr) -> None:
+    """Prefetches a tile's first columns from `first` on, which a program can do while it waits for its input."""
+    apart: tl.constexpr = PREFETCH_BYTES * 8 // w.dtype.element_ty.primitive_bitwidth
+    column = tl.minimum(first + tl.arange(0, _PREFETCHES // row.shape[0]) * apart, DEPTH - 1)
+    prefetch(w + row.to(tl.int64)[:, None] * w_stride + column[None, :])
 
 
 @jit()

@@ -20,7 +20,7 @@ from baton.selection.timing import keeping_busy
 
 _FIRST_PROMPT_TOKENS = 40
 _BATCH, _LONG_IN_BATCH = 32, (301, 70, 17)
-_FEW_TOKENS = 3, 7, 13, 29  # one for each range of tokens that has GEMM tiles of its own
+_FEW_TOKENS = 3, 7, 13, 29, 61, 125  # one for each range of tokens that has GEMM tiles of its own
 _GREEDY, _PLAIN = SamplingParams(1, temperature=0), SamplingParams(4)
 _SCORED = replace(_GREEDY, score_from=0)  # the head then gets more tokens than a small pool has requests
 _FILTERED = SamplingParams(4, top_k=50, top_p=0.9, min_p=0.01, top_logprobs=1)

@@ -29,7 +29,7 @@ from baton_kernel.tile import Tile
 KernelVariant = Tile | None
 
 # A choice is timed at one of these numbers of tokens, and holds down to the one before.
-_TIMED_TOKENS = 1, 4, 8, 16, 32
+_TIMED_TOKENS = 1, 4, 8, 16, 32, 64, 128
 _TIMED_BYTES = 256 << 20
 _MAX_TIMED_LAYERS = 16
 _PROBE_WIDTH = 2048

@@ -9,7 +9,7 @@ from baton_kernel.launch import cdiv
 from baton_kernel.limits import limits_of
 from baton_kernel.prologue_epilogue import Prologue
 
-MIN_TOKENS = 256
+MIN_TOKENS = fused.MAX_FEW_TOKENS + 1
 _BLOCK = 128, 128
 _TOKEN_MULTIPLE = 16
 

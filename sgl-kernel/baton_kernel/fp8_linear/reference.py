@@ -9,7 +9,8 @@ from baton_kernel.gelu_and_mul.reference import gelu_and_mul
 from baton_kernel.prologue_epilogue import Prologue, RmsNorm
 from baton_kernel.silu_and_mul.reference import silu_and_mul
 
-MAX_UNQUANTIZED_TOKENS = 16  # so few are not worth a kernel that quantizes them
+# One stream and its drafts keep their 16 bits. Widening the weights for them takes a third longer than FP8 arithmetic.
+MAX_UNQUANTIZED_TOKENS = 4
 
 
 def fp8_linear(

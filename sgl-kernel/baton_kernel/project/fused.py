@@ -13,14 +13,12 @@ from baton_kernel.fp8 import Fp8
 from baton_kernel.fp8_casts import widen
 from baton_kernel.gated import gate_with
 from baton_kernel.launch import cdiv, jit, next_power_of_2
-from baton_kernel.pdl import await_inputs, pdl_options, prefetch
+from baton_kernel.pdl import await_inputs, pdl_options
 from baton_kernel.prologue_epilogue import Activation, RmsNorm
 from baton_kernel.tile import Tile
-from baton_kernel.tile_gemm import gemm_tile, tile_options, tile_rows, values_of
+from baton_kernel.tile_gemm import gemm_tile, prefetch_rows, tile_options, tile_rows, values_of
 
 _THREAD_COLUMNS = tl.constexpr(8)
-_PREFETCH_BYTES = tl.constexpr(64)  # two sectors, which the L2 cache fetches together
-_PREFETCHES = tl.constexpr(512)
 
 
 def project(
@@ -183,9 +181,7 @@ def _project_few(
     steps: tl.constexpr = (DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     first_output = tl.program_id(0) * (BLOCK_ROWS // halves)
     if PDL:
-        row = tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS).to(tl.int64)[:, None]
-        apart: tl.constexpr = _PREFETCH_BYTES * 8 // w.dtype.element_ty.primitive_bitwidth
-        prefetch(w + row * w_stride + tl.minimum(tl.arange(0, _PREFETCHES // BLOCK_ROWS) * apart, DEPTH - 1)[None, :])
+        prefetch_rows(w, w_stride, tile_rows(first_output, OUTPUTS, halves, BLOCK_ROWS), 0, DEPTH)
 
     await_inputs(PDL)
     token = tl.minimum(tl.arange(0, BLOCK_TOKENS), tokens - 1).to(tl.int64)

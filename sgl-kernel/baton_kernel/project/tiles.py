@@ -8,9 +8,10 @@ from baton_kernel.limits import Limits
 from baton_kernel.tile import Tile
 
 _MIN_DOT_TOKENS = 16
-_MAX_TOKENS = 32
+_MAX_FEW_TOKENS, _MAX_TOKENS = 32, 128
 _REGISTERS = 168  # left to itself the assembler spills, to fit more programs than shared memory does
 _MANY_ROWS = 8192  # enough for a program on every SM, at 64 rows each
+_SOME_ROWS = 4096  # enough for those programs to draw all of the memory's bandwidth, if each has a whole SM
 _WARP_COLUMNS = 256  # a warp's threads take 8 each
 
 
@@ -23,17 +24,20 @@ def tiles_for(tokens: int, rows: int, depth: int, fp8_depth: int | None, limits:
         return _one_token_tiles(depth, 1 if fp8_depth is None else 2)
     if tokens > (_MAX_TOKENS if fp8_depth is None else MAX_UNQUANTIZED_TOKENS):
         return []
-    width, heights = max(_MIN_DOT_TOKENS, next_power_of_2(tokens)), (64, 32) if rows >= _MANY_ROWS else (32, 16)
-    tiles = (_fit(_dot_tile(width, height, fp8_depth), fp8_depth is not None, limits) for height in heights)
-    return [tile for tile in tiles if tile.stages > 0]
-
-
-def _dot_tile(tokens: int, rows: int, fp8_depth: int | None) -> Tile:
-    """A tensor-core tile, with as many stages as leave an SM's shared memory room for two programs."""
-    depth, warps, stages = {64: (128, 4, 4), 32: (256, 4, 4), 16: (256, 2, 5)}[rows]
+    width, is_fp8 = max(_MIN_DOT_TOKENS, next_power_of_2(tokens)), fp8_depth is not None
+    tiles = [Tile(width, *shape, _REGISTERS) for shape in _dot_shapes(rows)]
     if fp8_depth is not None:
-        depth, stages = fp8_depth, 8
-    return Tile(tokens, rows, depth, warps, stages, _REGISTERS)
+        tiles = [replace(tile, depth=fp8_depth, stages=8) for tile in tiles]
+    elif tokens > _MAX_FEW_TOKENS:  # cuBLAS is as fast here, so only a wide GEMM's epilogue gains
+        tiles = [Tile(width, 128, 64, 4, 3)] * (rows >= _MANY_ROWS)
+    return [fitted for tile in tiles if (fitted := _fit(tile, is_fp8, limits)).stages > 0]
+
+
+def _dot_shapes(rows: int) -> list[tuple[int, int, int, int]]:
+    """The rows, depth, warps and stages of tensor-core tiles. But for the one of eight stages, an SM holds two."""
+    if rows >= _SOME_ROWS:
+        return [(64, 128, 4, 4 if rows >= _MANY_ROWS else 8), (32, 256, 4, 4)]
+    return [(32, 256, 4, 4), (16, 256, 2, 5)]
 
 
 def _fit(tile: Tile, is_fp8: bool, limits: Limits) -> Tile:

@@ -274,9 +274,12 @@ REGIMES = {
     "fp8, masked many": (lambda n: masked(n, block=(128, 128)), [9, 129]),
     "bf16, masked": (masked, [9, 129]),
     "around DeepGEMM": (around_deep_gemm, [129, 1024]),
-    "fp8, linear many": (linear, [17, 64, 4099]),
-    "bf16, linear few": (linear, [1, 2, 7, 16]),
-    "formats, few": (with_every_format, [1, 2, 7, 16]),
+    "fp8, linear many": (linear, [33, 64, 4099]),
+    "fp8, linear some": (linear, [17, 32]),
+    "fp8, linear few": (linear, [5, 7, 16]),
+    "bf16, linear few": (linear, [1, 2, 4]),
+    "formats, few": (with_every_format, [1, 2, 4]),
+    "formats, some": (with_every_format, [5, 7, 16]),
     "formats, many": (with_every_format, [33, 128, 129, 1024]),
     "unusual, few": (unusual_gemms, [1]),
     "unusual, many": (unusual_gemms, [300]),
@@ -305,7 +308,8 @@ def decode_layer(kernels, n):
 
 
 def every_tile(kernels):
-    for tokens in (1, 16, 32):
+    for tokens in (1, 4, 32, 64, 128):
+        project(kernels, tokens, 4096, 14336)
         project(kernels, tokens, 28672, 4096, activation="silu", gain=torch.bfloat16)
         project(kernels, tokens, 1024, 3072)
         project(kernels, tokens, 13824, 1152, activation="gelu", gain=torch.float32)

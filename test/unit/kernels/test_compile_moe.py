@@ -24,8 +24,10 @@ def test_shared_memory_fits(compiled):
     assert max(kernel["shared_bytes"] for batches in compiled.values() for kernel in batches[0]) <= H100_SHARED_BYTES
 
 
-def test_an_sm_holds_three_fp8_tiles(compiled):
-    assert max(kernel["shared_bytes"] for kernel in gemms(compiled, "fp8")) <= H100_SHARED_BYTES // 3 - 1024
+def test_an_sm_holds_three_fp8_tiles_or_two_of_a_dense_gemm_with_few_tokens(compiled):
+    for name in (name for name in compiled if name.startswith("fp8")):
+        programs = 2 if name in ("fp8, linear few", "fp8, linear some") else 3
+        assert max(kernel["shared_bytes"] for kernel in gemms(compiled, name)) <= H100_SHARED_BYTES // programs - 1024
 
 
 def test_batches_of_one_regime_compile_nothing_new(compiled):

@@ -45,7 +45,7 @@ def test_quantize_tokens(target, width, group):
     ("small", "real", "block", "has_bias"),
     [
         ((1, 70, 150), (1, 24576, 1536), (128, 128), True),
-        ((16, 40, 300), (16, 576, 7168), (8, 32), True),
+        ((16, 40, 1100), (16, 576, 7168), (8, 32), True),
         ((17, 260, 256), (17, 7168, 2048), (128, 128), False),
         ((70, 50, 530), (70, 2112, 7168), (128, 64), False),
         ((65, 130, 70), (4099, 2736, 2048), (16, 64), True),
@@ -69,12 +69,12 @@ def test_fp8_linear(target, small, real, block, has_bias):
     assert_rows_close(out, fp8_linear(x, weight, bias), 0.06)
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("tokens", [3, 9, 70])
 def test_fp8_linear_splits_its_depth_unevenly_on_a_large_gpu(target, monkeypatch, tokens):
     module, dense_gemm = fused_module("fp8_linear"), import_module("baton_kernel.dense_gemm")
     monkeypatch.setattr(dense_gemm, "sm_count", lambda device: 132)
-    x = quantize(target.randn(tokens, 440), (1, 32)).dequantize(target.dtype)
-    weight, bias = uneven_fp8((70, 440), (32, 32), target.device, size=0.05), target.randn(70)
+    x = quantize(target.randn(tokens, 2680), (1, 32)).dequantize(target.dtype)
+    weight, bias = uneven_fp8((70, 2680), (32, 32), target.device, size=0.02), target.randn(70)
     for _ in range(2):  # the first must leave its counters ready
         assert_rows_close(module.fp8_linear(x, weight, bias), fp8_linear(x, weight, bias), target.pick(2e-3, 1e-2))
     assert not dense_gemm._finished_splits(x.device).any()

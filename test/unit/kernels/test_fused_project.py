@@ -28,12 +28,14 @@ def tiles_for(*arguments):
     return require("baton_kernel.project.tiles").tiles_for(*arguments)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 17])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "tokens"),
+    [(case, n) for case, (_, _, block, _) in CASES.items() for n in ((1, 3, 4) if block else (1, 3, 17))]
+    + [("llama's gate and up", 50), ("gemma's gate and up", 125)],
+)
 def test_every_tile_of_project(fused, target, case, tokens):
     small, real, block, parts = CASES[case]
     (rows, depth), parts = target.pick(small, real), parts.split()
-    tokens = min(tokens, 16) if block else tokens
     x, residual = (target.randn(tokens, depth + 16)[:, :depth] for _ in range(2))
     if "norm" in parts:
         x, residual = x.mul_(3e-3), residual.mul_(3e-3)  # small enough for eps to matter
@@ -47,7 +49,7 @@ def test_every_tile_of_project(fused, target, case, tokens):
         stream = residual.clone() if "residual" in parts else None
         return kernels.project(x, stream, norm, weight, bias, activation, tile)
 
-    tiles, x_before = tiles_for(tokens, rows, depth, block and block[1], limits_of(x.device)), x.clone()
+    tiles, x_before = tiles_for(tokens, real[0], depth, block and block[1], limits_of(x.device)), x.clone()
     expected, expected_stream = run(REFERENCE, tiles[0])
     for tile in tiles:
         out, stream = run(fused, tile)
