@@ -12,7 +12,7 @@ from baton_kernel.pdl import await_inputs, pdl_options
 _SEARCH_BLOCK = tl.constexpr(256)
 # The merge takes so many splits at a time, of several heads. Where there are many splits, it takes a slice of one head.
 _FEW_SPLITS, _WHOLE_ELEMENTS = tl.constexpr(8), tl.constexpr(512)
-_MANY_SPLITS, _SLICE_ELEMENTS = tl.constexpr(256), tl.constexpr(16)
+_MANY_SPLITS, _SLICE_ELEMENTS = tl.constexpr(64), tl.constexpr(16)
 _MAX_MEAN_FEW_SPLITS = 24
 
 

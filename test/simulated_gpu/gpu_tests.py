@@ -14,6 +14,7 @@ WITH_VALUES = (
     r"unit/.*(gpu-bf16|\[cuda)",
     r"(delta_state|fused_layers|fused_moe|fused_sample).*gpu-fp32",  # whose checks count values
     r"test_transports",
+    r"test_features.py::(?!test_sinks)",  # simulated/test_recent_models.py has the like of that one, smaller
     r"test_a_graph_replays_collectives|test_a_side_thread",
 )
 

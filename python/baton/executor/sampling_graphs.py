@@ -59,8 +59,8 @@ class SamplingGraphs:
 
     def _launch(self, size: int, kind: Sampling) -> None:
         rows, positions, logits = self._decode.to_sample(size)
-        temperature, top_p, min_p, frequency, presence, repetition, divisor = self._floats.index_select(1, rows)
-        top_k, keys, prompts = self._integers.index_select(1, rows)
+        temperature, top_p, min_p, frequency, presence, repetition, divisor = _columns(self._floats, rows)
+        top_k, keys, prompts = _columns(self._integers, rows)
         scores, kernels = logits, self._kernels
         if kind >= Sampling.PENALIZED:
             scores = kernels.penalize(logits, self._history, rows, positions, prompts, frequency, presence, repetition)
@@ -69,3 +69,8 @@ class SamplingGraphs:
             self._statistics[:size] = kernels.softmax_statistics(logits, divisor, tokens)
         self._history[rows, positions] = tokens.int()
         self._tokens[:size] = tokens
+
+
+def _columns(table: Tensor, rows: Tensor) -> Tensor:
+    """As `index_select`, which on a GPU takes up to 16 indices one after another."""
+    return table.gather(1, rows.expand(len(table), -1))

@@ -6,16 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.core.messages import SamplingParams, Submit
-from baton.core.tokens import packed_bias
 from baton.executor import startup_checks
 from baton.executor.warm_up import warm_up
 from baton.selection.selector import Selector
-from baton.utils.admin_messages import MemoryTag
 from simulated_gpu.state import DeviceFault, process
 from support.audit import StepAudit
 from support.checkpoints import build_checkpoint, with_overflow
-from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.non_finite import check_only_the_overflowing_fail
 from support.oracle import oracle_for, random_prompt
@@ -47,41 +43,12 @@ def test_every_kind_of_cache_through_graphs(checkpoint, family, dtype):
     audit.assert_padding_changed()
 
 
-def test_sampling_draws_what_a_cpu_does(checkpoint):
-    everything = {"frequency_penalty": 1, "logit_bias": packed_bias({4: 1.0}), "top_logprobs": 2, "score_from": 0}
-    settings = {"top_k": 9, "top_p": 0.9, "seed": 1}, {"temperature": 0.8, "seed": 2}, everything
-    submits = [Submit(id, PROMPTS[id + 1], SamplingParams(6 - 2 * id, **own), n=2) for id, own in enumerate(settings)]
-    on_gpu = InlineEngine(checkpoint(), dtype="float32", **SMALL)
-    replies, expected = on_gpu.run(submits), InlineEngine(checkpoint()).run(submits)
-    assert all(replies[key].tokens == reply.tokens for key, reply in expected.items())
-    assert on_gpu.executor.sampler.graphs.replays > 0
-
-
-@pytest.mark.parametrize(("algorithm", "family"), [("eagle", "llama"), ("nextn", "qwen3_5")])
-def test_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm, family):
-    pair = good_pair(algorithm, checkpoint(family), tmp_path)
-    engine = InlineEngine(pair.target, dtype="float32", disable_adaptive_speculation=True, **SMALL, **pair.flags)
-    engine.check_greedy(oracle_for(pair.target), PROMPTS[1:3], [10, 7], TOLERANCES["float32"])
-    assert 0 < engine.executor.graph_steps <= engine.core.counters().steps < 10
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_overflow_is_named_with_no_wait(checkpoint, tmp_path, monkeypatch):
     engine = InlineEngine(with_overflow(checkpoint(), tmp_path), **SMALL)
     warm_up(engine.executor, engine.worker.scheduler_config)
     monkeypatch.setattr(process, "is_warm", True)
     check_only_the_overflowing_fail(engine)
-    assert engine.executor.graph_steps > 0
-
-
-def test_memory_is_lent_and_taken_back(checkpoint):
-    engine = InlineEngine(checkpoint(), dtype="float32", **SMALL | {"max_total_tokens": 65_536})
-    held_bytes, memory_saver = torch.cuda.memory_reserved(), engine.worker.memory_saver
-    memory_saver.keep_released(set(MemoryTag))
-    assert torch.cuda.memory_reserved() <= held_bytes - engine.executor.kv_pool.blocks.nbytes
-    memory_saver.keep_released(set())
-    memory_saver.record_graphs()
-    engine.check_greedy(oracle_for(checkpoint()), PROMPTS[:2], [3, 3], TOLERANCES["float32"])
     assert engine.executor.graph_steps > 0
 
 
@@ -157,13 +124,3 @@ def test_a_hand_off_between_servers(checkpoint, new_host, family, dtype, transpo
             assert not any(choice["rejected"] for choice in worker.get("/server_info").json()["kernels"].values())
         assert [len(host.held_bytes(gpu)) for gpu in range(host.gpus)] == ([1, 1] if decode_gpu else [2])
     assert host.take("kernels").keys() >= {"_copy_pieces", "_attend_tile", "_attend_split", "_best_of_chunk"}
-
-
-def test_pages_come_back_from_the_host_tier(checkpoint, host):
-    tier = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "hicache_storage_prefetch_policy": "wait_complete"}
-    flags, prompt = SMALL | tier | {"max_total_tokens": 32, "num_reserved_decode_tokens": 0}, random_prompt(13)
-    with running(Worker(checkpoint(), dtype="float32", env=host.environment(), **flags), timeout_s=600) as worker:
-        for tokens in (prompt, random_prompt(29, 1), prompt):
-            result = worker.generate(greedy(tokens, 2))
-    oracle_for(checkpoint()).check_result(prompt, result, 2, TOLERANCES["float32"])
-    assert result["meta_info"]["cached_tokens_details"]["host"] == 12

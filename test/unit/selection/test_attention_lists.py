@@ -72,7 +72,6 @@ def test_the_name_is_that_of_what_will_run(packages, layers, name):
 def test_a_vendors_kernel_comes_first_and_the_reference_last(packages):
     found = lists(attention())
     assert found.pop("prefill_attention") == found.pop("window_prefill_attention") == "fa3 triton torch_native"
-    assert found.pop("decode_attention") == "flashinfer triton torch_native"
     assert set(found.values()) == {"triton torch_native"}
 
 
@@ -85,7 +84,7 @@ def test_by_default_fa3_decodes_only_wide_mla(packages, heads, cache_dtype, firs
     assert found["mla_decode_attention"].split()[0] == first
 
 
-def test_hopper_prefills_with_flashinfer_only_if_it_is_named(packages):
+def test_hopper_takes_flashinfer_only_if_it_is_named(packages):
     del packages["sglang_kernel"]
     assert [attention(named).name for named in (None, "flashinfer")] == ["triton", "flashinfer"]
 
