@@ -3,7 +3,7 @@
     python -m benchmark.offline --shape qwen3-0.6b [--peer peer.json]    the standard workloads, for a GPU
     python -m benchmark.offline                                          the memory part, on SmolLM2
     python -m benchmark.offline --shape tiny                             those two parts, scaled down to seconds
-    python -m benchmark.offline --shape llama-3.1-8b --parts prepare start fp8 gaps
+    python -m benchmark.offline --shape llama-3.1-8b --parts start fp8 gaps
 
 Any other flag goes to the engine, such as --attention-backend triton.
 """
@@ -21,10 +21,10 @@ from benchmark.common.arguments import new_parser
 from benchmark.common.models import SHAPES, write_shape, write_tiny_model
 from benchmark.common.output import Json, write_json
 from benchmark.common.peer import read_peer
-from benchmark.offline import fp8, gaps, hardware, memory, prepare, standard, start
-from benchmark.offline.driver import Setup, in_fresh_process
+from benchmark.offline import fp8, gaps, hardware, memory, standard, start
+from benchmark.offline.driver import Setup, fill_kernel_caches, in_fresh_process
 
-SHAPE_PARTS, MODEL_PARTS = ("prepare", "standard", "start", "fp8", "gaps"), ("memory",)
+SHAPE_PARTS, MODEL_PARTS = ("standard", "start", "fp8", "gaps"), ("memory",)
 TINY_DIVISOR = 16
 
 
@@ -55,9 +55,9 @@ def parse_arguments() -> tuple[argparse.Namespace, Json]:
 
 def run_on_shape(part: str, setup: Setup, options: argparse.Namespace) -> Json:
     if part != "standard":
-        return {"prepare": prepare.run, "start": start.run, "fp8": fp8.run, "gaps": gaps.run}[part](setup)
+        return {"start": start.run, "fp8": fp8.run, "gaps": gaps.run}[part](setup)
     peer = read_peer(options.peer) if options.peer else {}
-    prepare.fill_kernel_caches(setup)
+    fill_kernel_caches(setup)
     timings = in_fresh_process(standard.measure, setup, time.monotonic())
     speeds = in_fresh_process(hardware.measure, timings.settings, options.shape == "tiny")
     return standard.report(setup, timings, speeds, peer)

@@ -4,7 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -44,6 +44,16 @@ def in_fresh_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     """Calls a function in a new process, so that no measurement inherits the imports, heap or GPU memory of another."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args, **kwargs).result()
+
+
+def fill_kernel_caches(setup: Setup, **flags: str) -> None:
+    """Starts an engine once, as a first start compiles, checks and autotunes its kernels. A CPU has none."""
+    if setup.flags.get("device") != "cpu":
+        in_fresh_process(_start, replace(setup, flags=setup.flags | flags))
+
+
+def _start(setup: Setup) -> None:
+    setup.start_dummy().shutdown()
 
 
 def generate(

@@ -1,8 +1,7 @@
 """The mixed requests with FP8 weights and cache, beside the same engine without."""
 
 from benchmark.common.output import Json, print_table
-from benchmark.offline.driver import Setup, in_fresh_process
-from benchmark.offline.prepare import fill_kernel_caches
+from benchmark.offline.driver import Setup, fill_kernel_caches, in_fresh_process
 from benchmark.offline.standard import Workloads
 
 _FP8_FLAGS = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}

@@ -14,8 +14,7 @@ from pathlib import Path
 from baton.api import Engine
 from benchmark.common.output import Json, print_table
 from benchmark.common.prompts import random_prompt
-from benchmark.offline.driver import Setup
-from benchmark.offline.prepare import fill_kernel_caches
+from benchmark.offline.driver import Setup, fill_kernel_caches
 
 _BATCH = 256
 _PROMPT_TOKENS = (1024, 128)  # the standard length, and one whose shorter steps leave the host less time

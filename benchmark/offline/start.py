@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 
 from benchmark.common.output import Json, print_table
-from benchmark.offline.driver import Setup, in_fresh_process
-from benchmark.offline.prepare import fill_kernel_caches
+from benchmark.offline.driver import Setup, fill_kernel_caches, in_fresh_process
 from benchmark.offline.standard import first_reply_s
 
 _CACHE_VARIABLES = (

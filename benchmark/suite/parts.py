@@ -72,7 +72,7 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
     backend, pages = ("tcp", 2) if is_tiny else ("cuda_ipc", _HANDOFF_PAGES)
     return {
         "selftest": Part(["-m", "baton.cli", "selftest", f"--device={device}", "--json"]),
-        "tests-serving": tests(_SERVING, "-k", f"not {_LIBRARIES}"),
+        "tests-serving": tests(_SERVING, "test/gpu/test_features.py", "-k", f"not {_LIBRARIES}"),
         **{shape: on_shape("offline", shape, "standard", min_s=100) for shape in (LARGE, SMALL)},
         "tests-kernels": tests(*_UNITS, "test/gpu/test_kernels.py", "-k", f"not {_LIBRARIES}"),
         "transfer": benchmark("transfer", f"--device={device}", f"--pages={pages}", "--backends", backend, min_s=20),
@@ -91,8 +91,7 @@ def all_parts(is_tiny: bool) -> dict[str, Part]:
         ),
         "tests-nixl": tests("test/gpu/test_transports.py", "-k", _NIXL, needs=["nixl_cu12", "nixl_cu13"]),
         "tests-fa3": tests(*_UNITS, _SERVING, "-k", "fa3", needs=["sgl_kernel"]),
-        # FlashInfer takes minutes to build its kernels, and later starts then take them by default.
+        # FlashInfer takes minutes to build its kernels.
         "deepseek-attention": benchmark("kernels.deepseek", *size, "--parts", "attention", min_s=120),
-        "prepare": on_shape("offline", SMALL, "prepare", min_s=240),  # both shapes take the same attention kernels
         "tests-flashinfer": tests(*_UNITS, _SERVING, "-k", "flashinfer", needs=["flashinfer"]),
     }

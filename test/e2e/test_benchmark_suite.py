@@ -12,7 +12,7 @@ from benchmark.suite.parts import all_parts
 pytestmark = pytest.mark.stage("integration")
 
 QUICK_PARTS = ["llama-3.1-8b", "gaps", "start", "deepseek-step", "deepseek-attention", "handoff", "delta-net"]
-OTHER_PARTS = ["prepare", "qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
+OTHER_PARTS = ["qwen3-0.6b", "fp8", "moe", "transfer", "speculation", "tests-others"]
 
 
 @pytest.fixture

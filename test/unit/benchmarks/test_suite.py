@@ -1,14 +1,12 @@
 """The paths of the suite that only a GPU, or a part that goes wrong, would take."""
 
 import time
-from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
 import pytest
 
-from baton.utils.errors import StartupError
-from benchmark.offline import gaps, prepare
+from benchmark.offline import gaps
 from benchmark.suite import runner
 from benchmark.suite.__main__ import still_to_run
 from benchmark.suite.parts import Part, PytestPart
@@ -66,22 +64,6 @@ def test_a_warm_start_on_another_back_end_is_not_judged():
     results["parts"]["start"]["results"]["start"]["warm"]["attention_backend"] = "triton"
     warm = judge(results)[-2]
     assert (warm["verdict"], warm["why"]) == ("unmeasured", "llama-3.1-8b ran on fa3")
-
-
-def test_what_is_built_must_become_the_default(monkeypatch):
-    def serve(setup):
-        named.append(setup.flags.get("attention_backend"))
-        return named[-1] or defaults[setup.flags["kv_cache_dtype"]]
-
-    named, defaults = [], {"auto": "flashinfer", "fp8_e4m3": "flashinfer"}
-    monkeypatch.setattr(prepare, "in_fresh_process", lambda function, *args: function(*args))
-    monkeypatch.setattr("baton.layers.attention.backends.obstacle", Mock(return_value=None))
-    monkeypatch.setattr(prepare, "_serve", serve)
-    prepare.run(setup := prepare.Setup(Path(), {}, 1))
-    assert named == ["flashinfer", None, "flashinfer", None]
-    defaults["auto"] = "triton"
-    with pytest.raises(StartupError, match="flashinfer was built"):
-        prepare.run(setup)
 
 
 def test_tests_that_the_budget_cuts_off_go_on_where_they_stopped(tmp_path):
