@@ -172,7 +172,8 @@ async def open_publisher(
     config.bound_ports(dp_ranks)
     with ExitStack() as stack:
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        stack.callback(context.destroy, linger=0)
+        stack.callback(context.destroy)
+        context.setsockopt(zmq.LINGER, 0)  # or else closing would wait for a client that has stopped reading
         context.setsockopt(zmq.MAXMSGSIZE, _INBOUND_BYTES + len(config.topic.encode()))
         streams = []
         for dp_rank in range(dp_ranks):

@@ -102,6 +102,20 @@ def test_a_replay_that_nobody_reads_is_given_up(monkeypatch, caplog):
     Rig().run(work)
 
 
+@pytest.mark.timeout(30)
+def test_the_publisher_closes_while_a_client_has_stopped_reading():
+    async def work(rig):
+        for _ in range(200):
+            rig.publisher.publish({0: [LARGE]})
+        client.connect(f"tcp://127.0.0.1:{rig.replay_port}")
+        client.send_multipart([b"", bytes(8)])
+        assert len(await rig.replayed(0)) == 200 and client.poll(5000)
+
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.rcvhwm, client.rcvbuf, client.linger = 1, 4096, 0
+        Rig().run(work)
+
+
 def test_malformed_requests_harm_nothing():
     async def work(rig):
         rig.publisher.publish({0: [CacheCleared()]})
