@@ -64,6 +64,7 @@ def test_pages_come_back_from_the_host_tier(checkpoint):
 def test_sinks_and_sparse_attention_through_graphs(checkpoint, family, hisparse):
     flags = {"device": "cuda", "dtype": "float32", "cuda_graph_max_bs": 4, "chunked_prefill_size": 12}
     flags |= {"max_running_requests": 3, "context_length": 64, "enable_hisparse": hisparse}
-    audit = StepAudit(engine := InlineEngine(model := checkpoint(family), **flags))
+    config = {"swiglu_limit": 7.0} if family == "gpt_oss" else {}  # transformers 5.17 ignores any other
+    audit = StepAudit(engine := InlineEngine(model := checkpoint(family, **config), **flags))
     engine.check_greedy(oracle_for(model), [random_prompt(1), random_prompt(31)], [9, 20], TOLERANCE, audit)
     assert audit.piecewise_steps and audit.graph_batches
