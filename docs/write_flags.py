@@ -47,6 +47,7 @@ _OTHER_VARIABLES = {
     "BATON_SKIP_LIBRARIES": (
         "kernel libraries to leave out, joined by commas: cpp, cublas, deep_gemm, flash_mla, flashinfer"
     ),
+    "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": "the folder that /dump_expert_distribution_record writes to",
     "SGLANG_TORCH_PROFILER_DIR": "the folder that /start_profile writes to, unless the request names one",
     "SGLANG_HOST_IP, HOST_IP": "the address that a worker bound to 0.0.0.0 or :: advertises to its peers",
     "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "a rank's maximum tokens in a low-latency dispatch",

@@ -47,7 +47,7 @@ _BUDGET = (
     (_OF_A_LAYER, "qwen3-next-tp4", "decode-32", 17, 17),
     (_OF_A_LAYER, "deepseek-tp8", "decode-32", 22, 24),
     (_OF_A_LAYER, "deepseek-dp8", "decode-32", 38, None),
-    (_OF_A_LAYER, "deepseek-deepep", "decode-32", 25, 26),
+    (_OF_A_LAYER, "deepseek-deepep", "decode-32", 26, 26),  # a combine sends, and later receives
     (_KEYS, "glm-5.2-nvfp4-tp8", ".*", 2048, 2048),
     (_KEYS, "deepseek-v4-flash-tp4", ".*", 128 + 512, 128 + 512),  # its window and its top-k
     (_PACKED_READS, ".*-nvfp4.*|deepseek-v4.*", "decode-(1|32)|long-stream", 1, 1),

@@ -29,6 +29,7 @@ T = TypeVar("T")
 META = torch.device("meta")
 H100 = limits.nvidia_limits(90, 132, 227 * 1024)
 _RANKS_OF_A_TOKEN = 4  # DeepSeek's router takes a token's experts from four of the eight groups
+_FINISHED = SimpleNamespace(wait=lambda: None, current_stream_wait=lambda: None)  # torch's work, and DeepEP's event
 
 
 class _AbsentH100(CudaPlatform):
@@ -93,8 +94,12 @@ class _ProcessGroup:
     def size(self) -> int:
         return self._size
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments: self._recorder.add("collective", name, arguments)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def collective(*arguments: Any) -> Any:
+            self._recorder.add("collective", name, arguments)
+            return _FINISHED
+
+        return collective
 
 
 def first_rank(recorder: Recorder, topology: Topology) -> Mesh:
@@ -138,9 +143,9 @@ class _DeepEpBuffer:
         self._add("deepep_dispatch", (arrived, x))
         return arrived, arriving(topk_idx), arriving(topk_weights), None, len(topk_idx), None
 
-    def combine(self, x: Tensor, tokens: int) -> tuple[Tensor, None, None]:
+    def combine(self, x: Tensor, tokens: int, async_finish: bool) -> tuple[Any, ...]:
         self._add("deepep_combine", (out := x.new_empty((tokens, x.shape[1])), x))
-        return out, None, None
+        return out, None, _FINISHED
 
     def low_latency_dispatch(self, x: Tensor, ids: Tensor, cap: int, experts: int, use_fp8: bool) -> tuple[Any, ...]:
         held, room, hidden = experts // self.group_size, cap * self.group_size, x.shape[1]
@@ -150,8 +155,9 @@ class _DeepEpBuffer:
         self._add("deepep_low_latency_dispatch", (arrived, x))
         return arrived, x.new_empty(held, dtype=torch.int32), None, None, None
 
-    def low_latency_combine(self, x: Tensor, *routing: Any, out: Tensor) -> None:
+    def low_latency_combine(self, x: Tensor, *routing: Any, return_recv_hook: bool, out: Tensor) -> tuple[Any, ...]:
         self._add("deepep_low_latency_combine", (out, x))
+        return out, None, partial(self._add, "deepep_low_latency_receive")
 
     def clean_low_latency_buffer(self, *sizes: int) -> None:
         self._add("deepep_clean")

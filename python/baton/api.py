@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Seque
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from os import PathLike
+from pathlib import Path
 from tempfile import NamedTemporaryFile
 from threading import Thread
 from typing import Any, Self, TypeVar
@@ -145,6 +146,16 @@ class Engine:
 
     def stop_profile(self) -> Any:
         return self._call_admin(admin.StopProfileBody)
+
+    def start_expert_distribution_record(self) -> Any:
+        return self._call_admin(admin.StartExpertRecord)
+
+    def stop_expert_distribution_record(self) -> Any:
+        return self._call_admin(admin.StopExpertRecord)
+
+    def dump_expert_distribution_record(self) -> Path:
+        """Returns the file, which `init_expert_location` takes."""
+        return Path(self._call_admin(admin.DumpExpertRecord).removesuffix("\n"))
 
     def get_server_info(self) -> Json:
         async def read() -> Json:

@@ -3,6 +3,7 @@
 NVLink joins a host's GPUs, unless they are RTX 4090s. Symmetric memory has its double, and is timed faster than NCCL.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -50,7 +51,10 @@ def run(function, args, kwargs):
         if _world["backend"] == "nccl":
             if thread.capture is not None:
                 thread.capture._duration_ms += _NCCL_MS
-            return streams.launch(*[lambda: (_record(function.__name__), function(*args, **kwargs))] * 2)
+            blocking = kwargs | {"async_op": False} if kwargs.get("async_op") else kwargs
+            queue = partial(streams.launch, *[lambda: (_record(function.__name__), function(*args, **blocking))] * 2)
+            # One that runs beside the stream is as late as it may be: its result is there only after the wait.
+            return SimpleNamespace(wait=queue) if kwargs.get("async_op") else queue()
         streams.refuse_in_capture("A collective of gloo's")
         streams.current().drain()
         return function(*args, **kwargs)

@@ -12,7 +12,8 @@ CANNOT_RUN = {
 # The others run at their real sizes without values, which proves all but their comparisons.
 WITH_VALUES = (
     r"unit/.*(gpu-bf16|\[cuda)",
-    r"(delta_state|fused_layers|fused_moe|fused_sample).*gpu-fp32",  # whose checks count values
+    # Their checks count values.
+    r"(delta_state|fused_layers|fused_moe|fused_sample|deals_splits|top_k_chooses|compress_pools|swap_in).*gpu-fp32",
     r"test_transports",
     r"test_features.py::(?!test_sinks)",  # simulated/test_recent_models.py has the like of that one, smaller
     r"test_a_graph_replays_collectives|test_a_side_thread",

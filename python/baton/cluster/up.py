@@ -164,7 +164,7 @@ def _check_model(args: ServerArgs, layout: Layout) -> None:
     for mode, role in layout.roles.items():
         config = read_config(folder, args.config_overrides())
         with ErrorCollector().collect(f"The {mode} workers cannot start: "):
-            check_topology(config, role.args.topology)
+            check_topology(config, role.args.topology, role.args.ep_num_redundant_experts)
 
 
 def _gpus(args: ServerArgs) -> range:

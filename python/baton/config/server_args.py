@@ -191,6 +191,22 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """the all-to-all back end for MoE layers: none uses torch's collectives; deepep sets --ep to --tp"""
     deepep_mode: str = flag("auto", _RANKS, choices=("auto", "normal", "low_latency"))
     """DeepEP's mode; auto uses low_latency for small batches and normal for the rest"""
+    ep_num_redundant_experts: int = flag(0, _RANKS, minimum=0, maximum=4096)
+    """slots for replicas of experts in each MoE layer; --ep must divide the experts and these together"""
+    ep_dispatch_algorithm: str = flag("dynamic", _RANKS, choices=("dynamic", "static"))
+    """which replica of an expert a token takes: each in turn (dynamic), or one for each attention group (static)"""
+    init_expert_location: str = flag("trivial", _RANKS)
+    """where experts start: trivial, or a JSON object or file with a physical_to_logical_map or a logical_count"""
+    enable_eplb: bool = flag(False, _RANKS)
+    """balance the experts over the ranks by their measured load, while serving (EPLB)"""
+    eplb_rebalance_num_iterations: int = flag(1000, _RANKS, minimum=1)
+    """steps over which the load is measured before each rebalance"""
+    eplb_rebalance_layers_per_chunk: int = flag(1, _RANKS, minimum=1)
+    """layers whose experts move between two steps"""
+    eplb_min_rebalancing_utilization_threshold: float = flag(1.0, _RANKS, minimum=0, maximum=1)
+    """rebalance only if the ranks' mean load is below this fraction of the busiest rank's"""
+    expert_distribution_recorder_mode: str | None = flag(None, _RANKS, choices=("stat",))
+    """count each expert's tokens for /dump_expert_distribution_record, as --enable-eplb also does"""
     nnodes: int = flag(1, _RANKS, minimum=1)
     """number of nodes; run the same command on each"""
     node_rank: int = flag(0, _RANKS, minimum=0)
@@ -331,6 +347,15 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         dp, replicas = (self.dp_size, 1) if self.enable_dp_attention else (self.attn_dp_size, self.dp_size)
         ep = self.tp_size if self.moe_a2a_backend == "deepep" else self.ep_size
         return Topology(self.tp_size, self.pp_size, dp, ep, replicas)
+
+    @property
+    def counts_experts(self) -> bool:
+        return self.enable_eplb or self.expert_distribution_recorder_mode is not None
+
+    @property
+    def maps_experts(self) -> bool:
+        """Whether experts may lie in any other way than once each and in order."""
+        return self.counts_experts or self.ep_num_redundant_experts > 0 or self.init_expert_location != "trivial"
 
     @property
     def local_ranks(self) -> range:

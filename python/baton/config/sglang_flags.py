@@ -50,9 +50,10 @@ NEEDLESS = {
     "Baton sets up the experts' dispatch itself, from --moe-a2a-backend and --deepep-mode": """
         --deepep-config JSON --deepep-v2-mode NAME --deepep-dispatcher-output-dtype NAME
         --speculative-moe-a2a-backend NAME""",
-    "it tunes the balancing of experts, and each of Baton's has one fixed place": """
-        --eplb-algorithm NAME --eplb-rebalance-num-iterations N --eplb-rebalance-layers-per-chunk N
-        --eplb-min-rebalancing-utilization-threshold X""",
+    "Baton has one algorithm for placing experts": "--eplb-algorithm NAME",
+    "Baton sums the experts' counts as it goes": "--expert-distribution-recorder-buffer-size N",
+    "Baton runs the shared expert while tokens travel, and never splits a batch in two": """
+        --enable-two-batch-overlap --enable-single-batch-overlap --tbo-token-distribution-threshold X""",
     "one engine process schedules all ranks": "--enable-dp-attention-local-control-broadcast",
     "a pipeline has a micro-batch for each stage, and chunks of --chunked-prefill-size": """
         --pp-max-micro-batch-size N --pp-async-batch-depth N --enable-dynamic-chunking""",
@@ -172,11 +173,7 @@ REFUSED = {
     "Baton has no data parallelism of experts or of distributed weights": """
         --moe-dp-size=1 --moe-data-parallel-size=1 --dwdp-size=1 --dense-dwdp-size=1 --kda-dwdp-size=1
         --shared-experts-dwdp-size=1""",
-    "Baton has no overlap of a batch's all-to-all with compute": """
-        --enable-two-batch-overlap --enable-single-batch-overlap --tbo-token-distribution-threshold X""",
-    "Baton has no balancing of experts, and keeps one copy of each in a fixed place": """
-        --enable-eplb --enable-waterfill --ep-num-redundant-experts=0 --init-expert-location=trivial
-        --ep-dispatch-algorithm=static,dynamic,lp""",
+    "Baton runs a shared expert on the rank that has the token": "--enable-waterfill",
     "Baton has no elastic expert parallelism": """
         --elastic-ep-backend=none --elastic-ep-initial-size N --elastic-ep-join-mode NAME
         --elastic-ep-join-rank-offset N --elastic-ep-scale-timeout X --elastic-ep-retiree-lifecycle NAME
@@ -264,8 +261,7 @@ REFUSED = {
     "Baton has no such metrics, and exports its own only at /metrics": """
         --enable-mfu-metrics --enable-forward-pass-metrics --forward-pass-metrics-worker-id NAME
         --forward-pass-metrics-ipc-name NAME --load-publish-endpoint=off --export-metrics-to-file
-        --export-metrics-to-file-dir PATH --expert-distribution-recorder-mode NAME
-        --expert-distribution-recorder-buffer-size N --expert-balancedness-report-mode=off""",
+        --export-metrics-to-file-dir PATH --expert-balancedness-report-mode=off""",
     "Baton has one log, as text on stderr, and one kind of trace": """
         --log-requests-format=text --log-requests-target PATH... --uvicorn-access-log-exclude-prefixes PATH...
         --trace-modules=request""",

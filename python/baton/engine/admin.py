@@ -9,14 +9,17 @@ from baton.core.data_parallel import DataParallelController
 from baton.core.messages import Weights
 from baton.disaggregation.manager import HandoffManager
 from baton.disaggregation.rank_messages import CloseTransports, OpenTransports
+from baton.engine.experts import ExpertBalancer
 from baton.engine.rank_group import RankHandle
 from baton.engine.rank_messages import (
     CommitWeights,
     ControlResult,
     DiscardWeights,
     KeepReleased,
+    MoveExperts,
     RecordGraphs,
     StageWeights,
+    TakeExpertLoads,
 )
 from baton.engine.step_loop import StepLoop
 from baton.models.loader.digest import tensor_hashes, weights_digest
@@ -40,6 +43,7 @@ class AdminHandler:
         manager: HandoffManager | None,
         timeout_s: float,
     ) -> None:
+        self.balancer: ExpertBalancer | None = None
         self._timeout_s = timeout_s
         self._core = core
         self._loop = loop
@@ -73,9 +77,22 @@ class AdminHandler:
             await self._update_when_clear(request)
         elif isinstance(request, admin_messages.ClearStore):
             await self._beside_steps(request)
+        elif isinstance(request, admin_messages.RecordExperts | admin_messages.DumpExperts):
+            if self.balancer is None:
+                raise RequestError(
+                    "Nothing is counted; start the worker with --expert-distribution-recorder-mode stat."
+                )
+            await self.balancer.handle(request)
         else:
             async with self._alone():
                 await self._execute(request)
+
+    async def on_experts(self, command: TakeExpertLoads | MoveExperts) -> list[ControlResult]:
+        """Runs a command of the balancer, but never in the middle of an update or a release of the weights."""
+        async with self._one_at_a_time:
+            if isinstance(command, MoveExperts) and MemoryTag.WEIGHTS in self._released:
+                raise RequestError("the weights are released")
+            return await self._between_steps(command)
 
     @property
     def _is_halted(self) -> bool:

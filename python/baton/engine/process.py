@@ -20,6 +20,7 @@ from baton.disaggregation.listener import Listener
 from baton.disaggregation.manager import HandoffManager, ManagerContext
 from baton.engine import messages
 from baton.engine.admin import AdminHandler
+from baton.engine.experts import ExpertBalancer
 from baton.engine.launch import die, run_engine
 from baton.engine.rank_group import RankHandle, RankHeartbeat, RankRegistry
 from baton.engine.rank_messages import ControlResult, OpenStore
@@ -108,6 +109,10 @@ async def _init_engine(
         spawn(heartbeat.watch(lambda: loop.is_busy, lambda: None))
     kernels = {operation: choice for rank in ranks for operation, choice in rank.ready.kernels.items()}
     admin = AdminHandler(core, loop, ranks, manager, args.dist_timeout)  # it gives the core the weights' digest
+    if args.counts_experts:
+        admin.balancer = ExpertBalancer(args, first.placements, first.layers, admin.on_experts)
+        if args.enable_eplb:
+            spawn(admin.balancer.run(loop))
     limits = first.config.context_length, first.config.attention_tokens
     ready = messages.EngineReady(identity, port, *limits, first.choices, kernels, core.loads())
     return loop, admin, ready

@@ -30,11 +30,13 @@ from baton.engine.rank_messages import (
     InitRank,
     InitResult,
     KeepReleased,
+    MoveExperts,
     Ping,
     RankCommand,
     RecordGraphs,
     StageWeights,
     StepOutput,
+    TakeExpertLoads,
     TierRequest,
 )
 from baton.utils.admin_messages import JoinGroup, LeaveGroup, StartProfile, StopProfile
@@ -184,6 +186,11 @@ def _run_command(worker: "RankWorker", command: RankCommand | JoinGroup) -> Cont
                 worker.memory_saver.keep_released(memory)
             case RecordGraphs():
                 worker.memory_saver.record_graphs()
+            case TakeExpertLoads() if worker.expert_maps:
+                return ControlResult(expert_loads=worker.expert_maps.take_loads())
+            case MoveExperts(layer, placement) if worker.expert_maps:
+                if not worker.expert_maps.move(layer, placement):
+                    return ControlResult("the ranks hold them in different formats")
             case JoinGroup():
                 worker.join_group(command)
             case LeaveGroup(name):
@@ -193,7 +200,7 @@ def _run_command(worker: "RankWorker", command: RankCommand | JoinGroup) -> Cont
             case StopProfile():
                 worker.profiler.stop()
     except (StartupError, OSError, ValueError, RuntimeError, MemoryError) as error:
-        if isinstance(command, CommitWeights | RecordGraphs):
+        if isinstance(command, CommitWeights | RecordGraphs | MoveExperts):
             raise  # it ends the worker: half of two models must not serve, nor ranks wait for each other
         logger.debug("%s has failed", type(command).__name__, exc_info=error)
         return ControlResult(str(error).partition("\n")[0] or type(error).__name__)

@@ -95,13 +95,15 @@ def _cache_settings(args: ServerArgs, config: ModelConfig, worker: RankWorker) -
 
 
 def _describe(start: Start, config: ModelConfig, worker: RankWorker, host: str | None) -> RankReady:
-    layout = worker.kv_pool.layout
+    layout, placements = worker.kv_pool.layout, worker.expert_maps.first_placements if worker.expert_maps else {}
     extras = {
         "tokenizer": hashlib.sha256(start.vocabulary.tokenizer_json.encode()).hexdigest()[:16],
         "cache fields": ", ".join(field.name for field in layout.groups[0].fields),
+        "--init-expert-location": hashlib.sha256(repr(placements).encode()).hexdigest()[:16],
     }
     model = fingerprint(config, _cache_settings(start.args, config, worker))
-    return RankReady(layout, worker.scheduler_config, worker.choices, worker.kernels, model, host, extras, worker.terms)
+    chosen = layout, worker.scheduler_config, worker.choices, worker.kernels
+    return RankReady(*chosen, model, host, extras, worker.terms, config.num_layers, placements)
 
 
 def _open_transfers(args: ServerArgs, kv_pool: KVPool, nics: tuple[str, ...], host: str | None) -> TransferWorker:

@@ -11,6 +11,7 @@ from baton.core.kv_cache.tier_calls import CopyBlocks, UseStore
 from baton.core.messages import KernelChoice, RankReport
 from baton.core.plan import StepResult
 from baton.models.loader.digest import Terms
+from baton.parallel.moe.balance import Placement
 from baton.utils.admin_messages import ClearStore, LeaveGroup, MemoryTag, StartProfile, StopProfile, WeightSource
 from baton.utils.flags import public_values
 from baton.utils.version import __version__
@@ -20,6 +21,7 @@ _OF_ONE_NODE = (
     *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
     *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
     *("disaggregation_bootstrap_port", "speculative_draft_model_path", "hicache_storage_backend_extra_config"),
+    "init_expert_location",
 )
 
 
@@ -97,6 +99,17 @@ class RecordGraphs(Struct, frozen=True, tag=True):
     """Captures the CUDA graphs again, once every rank has all its memory back."""
 
 
+class TakeExpertLoads(Struct, frozen=True, tag=True):
+    """Asks for the tokens that each expert has had since the last such command."""
+
+
+class MoveExperts(Struct, frozen=True, tag=True):
+    """Gives a layer's experts a new placement."""
+
+    layer: int
+    placement: Placement
+
+
 # These come between steps, and are answered by a ControlResult. So is a JoinGroup, which is a control command.
 RankCommand = (
     StageWeights
@@ -104,6 +117,8 @@ RankCommand = (
     | DiscardWeights
     | KeepReleased
     | RecordGraphs
+    | TakeExpertLoads
+    | MoveExperts
     | LeaveGroup
     | StartProfile
     | StopProfile
@@ -115,6 +130,7 @@ class ControlResult(Struct, frozen=True):
 
     error: str = ""
     terms: Terms | None = None  # of the weights that it has staged
+    expert_loads: dict[int, bytes] = {}  # by layer, as int64
 
 
 class RankReady(Struct, frozen=True):
@@ -128,6 +144,8 @@ class RankReady(Struct, frozen=True):
     host: str | None  # where peers reach it, if not on the first node
     extras: dict[str, str]  # what a peer may have otherwise, but another node may not: tokenizer and draft
     terms: Terms
+    layers: int = 0
+    placements: dict[int, Placement] = {}  # of each MoE layer, if the experts have a map
 
 
 class InitResult(Struct, frozen=True):

@@ -58,7 +58,7 @@ class StepLoop:
     ) -> None:
         """`ranks` has those of each DP rank."""
         self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
-        self.steps_in_flight = 0
+        self.steps_in_flight = self.launched_steps = 0
         self._core = core
         self._ranks = ranks
         self._control = [rank.control for members in ranks for rank in members]
@@ -200,6 +200,7 @@ class StepLoop:
             encoded = Raw(encode(replace(plan, pins=())))
             answers[dp_rank] = [rank.steps.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
         self.steps_in_flight += 1
+        self.launched_steps += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
 

@@ -38,6 +38,7 @@ from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.draft.base import Draft
 from baton.models.draft.loader import load_draft
+from baton.models.expert_location import initial_placements
 from baton.models.loader.checkpoint import read_checkpoint
 from baton.models.loader.hashing import Hasher
 from baton.models.loader.weights import load_model
@@ -46,6 +47,7 @@ from baton.models.parameters import Parameters
 from baton.models.pooling import check_pooling
 from baton.parallel.groups import Mesh, Pipe
 from baton.parallel.moe.base import Dispatcher, DispatchOptions, LocalDispatcher
+from baton.parallel.moe.expert_map import ExpertMaps
 from baton.parallel.moe.select import open_dispatcher
 from baton.selection.all_reduce import choose_all_reduce
 from baton.selection.attention import AttentionOperations
@@ -64,7 +66,7 @@ logger = logging.getLogger(__name__)
 _SHAPING_FLAGS = (
     *("page_size", "quantization", "is_embedding", "moe_a2a_backend", "deepep_mode"),
     *("chunked_prefill_size", "context_length", "max_total_tokens", "max_running_requests"),
-    *("enable_hisparse", "hisparse_config"),
+    *("enable_hisparse", "hisparse_config", "ep_num_redundant_experts", "maps_experts", "counts_experts"),
 )
 _TRIAL_HOT_ROWS = 4  # the others read the pool itself, so that both ways are checked
 
@@ -83,6 +85,12 @@ class ExecutorBuilder:
         self._dtype = dtype = _choose_dtype(args, config, platform.device)
         self._own_kind = own_kind = choose_own_kernels(selector, args, dtype, mesh.rank_info.rank)
         context = _build_context(args, config, folder, mesh, platform.device, dtype, own_kind)
+        if args.maps_experts:
+            redundant, ranks = args.ep_num_redundant_experts, args.topology.ep
+            placements = initial_placements(args.init_expert_location, config, redundant, ranks)
+            is_dynamic = args.ep_dispatch_algorithm == "dynamic"
+            maps = ExpertMaps(placements, mesh, is_dynamic, args.counts_experts, platform.device)
+            context = replace(context, expert_maps=maps)
         self._types = types = _cache_types(args, dtype)
         if (draft := plan_draft(args, context, folder, types, mesh)) is not None:
             context = replace(context, aux_layers=draft.config.aux_layers)
@@ -266,7 +274,7 @@ def _build_context(
         options = DispatchOptions(
             backend=args.moe_a2a_backend,
             mode=args.deepep_mode,
-            experts=moe.experts,
+            experts=moe.experts + args.ep_num_redundant_experts,
             top_k=moe.top_k,
             hidden_size=config.hidden_size,
             dtype=dtype,

@@ -136,7 +136,8 @@ def _workspace_bytes(args: ServerArgs, context: BuildContext, layout: KVCacheLay
     activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
     if args.moe_a2a_backend == "deepep" and config.moe is not None:
         # In low-latency mode, however few the tokens, every expert has room for a rank's most. Graphs keep their own.
-        room = config.moe.experts * (context.dispatcher.max_graph_tokens or 0) // context.shard.count
+        slots = config.moe.experts + args.ep_num_redundant_experts
+        room = slots * (context.dispatcher.max_graph_tokens or 0) // context.shard.count
         masked_bytes = room * 2 * (config.hidden_size + config.moe.intermediate_size) * itemsize
         activation_bytes = max(activation_bytes, masked_bytes) + masked_bytes * (not args.disable_cuda_graph)
     sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))

@@ -34,6 +34,7 @@ from baton.models.draft.base import Draft, DraftConfig, DraftKind
 from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.config import read_draft
 from baton.models.draft.loader import draft_digest
+from baton.models.expert_location import trivial_placement
 from baton.models.loader.digest import Terms, tensor_hashes
 from baton.models.loader.hashing import on_node, share_among
 from baton.models.mixers import CacheTypes, draft_fields
@@ -72,8 +73,12 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         own.quant, quantizes=own.quant.name == args.quantization in on_load_configs() and not own.quant.others
     )
     parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
-    context = replace(target, config=config.config, parameters=parameters)
-    if shares_experts := config.kind is DraftKind.NEXTN and config.config.moe is not None:
+    context = replace(target, config=config.config, parameters=parameters, expert_maps=None)
+    moe = config.config.moe if config.kind is DraftKind.NEXTN else None
+    if moe is not None:
+        if target.expert_maps is not None:  # the dispatcher that they share numbers slots
+            placement = trivial_placement(moe.experts, moe.experts + args.ep_num_redundant_experts)
+            context = replace(context, expert_maps=target.expert_maps.fixed(placement, moe.layers))
         stage = replace(target.topology, pp=1, replicas=1)
         context = replace(context, rank_info=ParallelRank(stage, target.rank_info.tp_rank))
     elif _divides(config, target.shard.count):
@@ -83,7 +88,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         context = replace(context, rank_info=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
     hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
     fields = draft_fields(target.config, config.config, context.shard, types, draft_digest(config, hashes))
-    return DraftPlan(config, context, fields, shares_experts)
+    return DraftPlan(config, context, fields, shares_experts=moe is not None)
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:

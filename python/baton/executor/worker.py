@@ -58,7 +58,7 @@ class RankWorker:
         context = builder.context
         self.executor = builder.build(capture, vocabulary)
         self.kv_pool = self.executor.kv_pool
-        self.dispatcher = context.dispatcher
+        self.dispatcher, self.expert_maps = context.dispatcher, context.expert_maps
         self.scheduler_config = builder.scheduler_config
         self.terms = hasher.finish()  # of the hashes of the weights that it has loaded
         self.choices = builder.announce()  # what was chosen for the flags that may be left to Baton
@@ -76,6 +76,8 @@ class RankWorker:
         if grammars is not None and self._args.writes_replies:
             grammars.warm_up()
         self.dispatcher.end_startup()
+        if self.expert_maps is not None:
+            self.expert_maps.take_loads()  # those of made-up requests
 
     def compile_grammar(self, source: str) -> object:
         """Compiles a grammar, on any thread. It stays compiled for as long as the result is kept."""

@@ -7,6 +7,7 @@ from baton.models.config import ModelConfig
 from baton.models.parameters import Parameters
 from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import Dispatcher, LocalDispatcher
+from baton.parallel.moe.expert_map import ExpertMaps
 from baton.parallel.topology import ParallelRank, Shard, Topology
 from baton_kernel import Kernels
 
@@ -23,6 +24,7 @@ class BuildContext:
     rank_info: ParallelRank = field(default_factory=ParallelRank)
     group: GroupCoordinator = field(default_factory=GroupCoordinator)  # the ranks that share this one's requests
     dispatcher: Dispatcher = field(default_factory=LocalDispatcher)
+    expert_maps: ExpertMaps | None = None  # without them, an expert's slot has the expert's own number
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs a draft reads; one past the last stands for its output
     # The ranks of other attention groups that hold the same shard of the LM head, if they may split its GEMM.
     head_dp_group: GroupCoordinator = field(default_factory=GroupCoordinator)

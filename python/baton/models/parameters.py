@@ -66,6 +66,9 @@ class WeightShard:
         return (self.total, inputs) if self.stack is None else (self.stack[1], self.total, inputs)
 
 
+Matrices = Sequence[Sequence[WeightShard]]  # for each matrix of a stack, its rows
+
+
 def shard_of(module: str, items: int, size: int = 1, taken: range | None = None) -> WeightShard:
     """A projection to `items` heads or channels of `size` rows each, of which this rank has those `taken`."""
     return WeightShard(f"{module}.weight", items * size, scaled(range(items) if taken is None else taken, size))
@@ -74,6 +77,18 @@ def shard_of(module: str, items: int, size: int = 1, taken: range | None = None)
 def scaled(items: range, size: int, start: int = 0) -> range:
     """The rows of some heads or channels, which have `size` rows each from `start` on."""
     return range(start + items.start * size, start + items.stop * size)
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """A stack of matrices, and how stored tensors fill it."""
+
+    method: QuantMethod
+    name: str
+    weight: Weight
+    taker: QuantMethod  # of tensors that are stored plain
+    inputs: int
+    columns: range | None
 
 
 @dataclass
@@ -87,9 +102,9 @@ class Parameters:
     unquantized: UnquantizedMethod = UNQUANTIZED  # for the matrices that `quant` does not hold
     dummy_dtype: str | None = None  # the config's, in which dummy weights count as stored
     slots: dict[str, WeightSlot] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)  # stored tensors, or "module.", that need no slot on this rank
+    skipped: set[str] = field(default_factory=set)  # stored tensors, or "module.", that need no slot on this rank
     _linears: list[tuple[QuantMethod, LinearLayer, bool]] = field(default_factory=list)  # and if its weight is shared
-    _stacks: list[tuple[QuantMethod, str, Weight]] = field(default_factory=list)
+    _stacks: list[_Stack] = field(default_factory=list)
     _packed: list[Packed] = field(default_factory=list)
     _derived: list[tuple[Tensor, Callable[[], Tensor]]] = field(default_factory=list)
 
@@ -173,14 +188,20 @@ class Parameters:
         self._linears.append((self.unquantized, layer := self.unquantized.linear(table, None), True))
         return layer
 
-    def experts(self, inputs: int, outputs: Sequence[Sequence[WeightShard]], columns: range | None = None) -> Weight:
+    def experts(self, inputs: int, outputs: Matrices, columns: range | None = None) -> Weight:
         """Like the weight of `linear`, with a matrix for each expert. Those of mixed formats are dequantized."""
         return self._held(self._matrices(inputs, outputs, columns, quantizable=True)[1])
 
+    def refill(self, weight: Weight, old: Matrices, new: Matrices) -> None:
+        """Notes that a stack of `experts` holds other matrices now, so that an update of the weights fills those."""
+        for name in {rows.name for matrix in old for rows in matrix}:
+            del self.slots[name]
+        self._add_slots(next(stack for stack in self._stacks if stack.weight is weight), new)
+
     def seal(self) -> None:
         """Finishes the weights after loading. Until `unseal`, the slots' targets may be packed, or have no storage."""
-        for method, name, stack in self._stacks:
-            method.check(name, stack)
+        for stack in self._stacks:
+            stack.method.check(stack.name, stack.weight)
         for method, layer, is_shared in self._linears:
             method.finish_loading(layer, is_shared)
         for weight in self._packed:
@@ -233,7 +254,7 @@ class Parameters:
         return None if others else _NARROW_DTYPES.get(first)
 
     def _matrices(
-        self, inputs: int, matrices: Sequence[Sequence[WeightShard]], columns: range | None, quantizable: bool
+        self, inputs: int, matrices: Matrices, columns: range | None, quantizable: bool
     ) -> tuple[QuantMethod, Weight]:
         first, *others = (self._format_of(rows, inputs, quantizable) for matrix in matrices for rows in matrix)
         return self._stack(
@@ -244,7 +265,7 @@ class Parameters:
         self,
         plain: QuantMethod,
         inputs: int,
-        matrices: Sequence[Sequence[WeightShard]],
+        matrices: Matrices,
         columns: range | None,
         quantized: QuantMethod | None,
     ) -> tuple[QuantMethod, Weight]:
@@ -264,20 +285,18 @@ class Parameters:
             scales = list(method.stored_shapes(shards[0].shape(inputs)))[1:2]
             names = [tensor_name(rows.name, suffix) for rows in shards for suffix in scales]
             spec = replace(spec, stored_dtype=self._stored_dtype(names) if names else None)
-        stack = method.create_weight(spec)
-        self._stacks.append((method, spec.name, stack))
         taker = quantized if quantized is not None and (method is quantized or self.quant.quantizes) else UNQUANTIZED
+        self._stacks.append(stack := _Stack(method, spec.name, method.create_weight(spec), taker, inputs, columns))
+        self._add_slots(stack, matrices)
+        return method, stack.weight
+
+    def _add_slots(self, stack: _Stack, matrices: Matrices) -> None:
         for number, matrix in enumerate(matrices):
-            for rows, start in zip(matrix, starts, strict=False):
-                slot = self.slots.setdefault(
-                    rows.name, WeightSlot(rows.shape(inputs), method=taker, is_transposed=rows.is_transposed)
-                )
-                target, which = (
-                    method.view_rows(stack[number], start, len(rows.taken)),
-                    rows.stack[0] if rows.stack else None,
-                )
-                slot.parts.append(SlotPart(target, rows.taken, columns, which, rows.parity))
-        return method, stack
+            for rows, start in zip(matrix, accumulate((len(rows.taken) for rows in matrix), initial=0), strict=False):
+                empty = WeightSlot(rows.shape(stack.inputs), method=stack.taker, is_transposed=rows.is_transposed)
+                target = stack.method.view_rows(stack.weight[number], start, len(rows.taken))
+                part = SlotPart(target, rows.taken, stack.columns, rows.stack[0] if rows.stack else None, rows.parity)
+                self.slots.setdefault(rows.name, empty).parts.append(part)
 
     def _biases(self, outputs: Sequence[WeightShard], is_added: bool) -> Tensor:
         sizes = [len(rows.taken) for rows in outputs]

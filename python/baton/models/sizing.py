@@ -7,7 +7,7 @@ from baton.parallel.topology import Topology
 from baton.utils.errors import StartupError
 
 
-def check_topology(config: ModelConfig, topology: Topology) -> None:
+def check_topology(config: ModelConfig, topology: Topology, redundant_experts: int = 0) -> None:
     if topology.pp > config.num_layers:
         raise StartupError(f"--pp-size {topology.pp} is more than the model's layers; use at most {config.num_layers}.")
     if topology.pp > (most := len(config.stage_starts or config.layer_kinds)):
@@ -21,15 +21,19 @@ def check_topology(config: ModelConfig, topology: Topology) -> None:
         if topology.ep > 1:
             raise StartupError("The model has no experts; leave out --ep and --moe-a2a-backend.")
         return
+    slots = moe.experts + redundant_experts
 
-    def divides(ep: int) -> bool:
-        return tp % ep == 0 and moe.experts % ep == 0 and moe.intermediate_size % (tp // ep) == 0
+    def divides(ep: int, slots: int = slots) -> bool:
+        return tp % ep == 0 and slots % ep == 0 and moe.intermediate_size % (tp // ep) == 0
 
     if not divides(topology.ep):
         sizes = _sizes(range(1, tp + 1), divides)
+        advice, missing = f"use one of {sizes}" if sizes else "choose another --tp", -slots % topology.ep
+        if divides(topology.ep, slots + missing):
+            advice += f", or --ep-num-redundant-experts {redundant_experts + missing}"
+        experts = f"{moe.experts} experts" + f" and {redundant_experts} redundant ones" * bool(redundant_experts)
         raise StartupError(
-            f"--ep {topology.ep} with --tp {tp} does not divide {moe.experts} experts of size {moe.intermediate_size}; "
-            + (f"use one of {sizes}." if sizes else "choose another --tp.")
+            f"--ep {topology.ep} with --tp {tp} does not divide {experts} of size {moe.intermediate_size}; {advice}."
         )
 
 

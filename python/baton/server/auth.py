@@ -42,6 +42,7 @@ _TABLE = {
         *("/update_weights_from_tensor", "/begin_weight_update", "/end_weight_update", "/post_process_weights"),
         *("/init_weights_update_group", "/destroy_weights_update_group"),
         *("/release_memory_occupation", "/resume_memory_occupation", "/hicache/storage-backend/clear"),
+        *(f"/{action}_expert_distribution_record" for action in ("start", "stop", "dump")),
     ),
     AuthLevel.WORKERS: ("POST /workers", "DELETE /workers/*"),
 }

@@ -18,6 +18,7 @@ from baton.engine.client import EngineClient
 from baton.engine.launch import ChildProcesses, spawn_children
 from baton.engine.messages import Start
 from baton.models.config import ModelConfig, read_config
+from baton.models.expert_location import initial_placements
 from baton.models.loader.source import locate, locate_draft
 from baton.models.sizing import check_topology
 from baton.server.api.sampling import read_preferred
@@ -129,7 +130,9 @@ def locate_model(args: ServerArgs) -> Path:
 def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     folder = locate_model(args)
     config = read_config(folder, args.config_overrides())
-    check_topology(config, args.topology)
+    check_topology(config, args.topology, args.ep_num_redundant_experts)
+    if args.maps_experts:
+        initial_placements(args.init_expert_location, config, args.ep_num_redundant_experts, args.topology.ep)
     text = NO_TEXT_FILES if args.skip_tokenizer_init else with_template(_read_text(args, folder), config.model_type)
     end_tokens = Tokenizer(text).end_tokens(config.eos_token_ids, config.vocab_size)
     if args.speculative_draft_model_path is not None:

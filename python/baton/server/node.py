@@ -42,6 +42,9 @@ _ADMIN_ROUTES: dict[str, tuple[type[admin.AdminBody], tuple[str, ...]]] = {
     "/pd_role_switch": (admin.SwitchRoleBody, _POST),
     "/start_profile": (admin.StartProfileBody, _GET_OR_POST),
     "/stop_profile": (admin.StopProfileBody, _GET_OR_POST),
+    "/start_expert_distribution_record": (admin.StartExpertRecord, _GET_OR_POST),
+    "/stop_expert_distribution_record": (admin.StopExpertRecord, _GET_OR_POST),
+    "/dump_expert_distribution_record": (admin.DumpExpertRecord, _GET_OR_POST),
 }
 
 

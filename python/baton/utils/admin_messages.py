@@ -133,6 +133,18 @@ class StopProfile(Struct, frozen=True, tag=True):
     """Stops the profiler, and writes its traces."""
 
 
+class RecordExperts(Struct, frozen=True, tag=True):
+    """Starts a new record of each expert's tokens, or stops it."""
+
+    is_on: bool
+
+
+class DumpExperts(Struct, frozen=True, tag=True):
+    """Writes that record to a new file, and clears it."""
+
+    path: str
+
+
 AdminRequest = (
     Flush
     | ClearStore
@@ -146,4 +158,6 @@ AdminRequest = (
     | Resume
     | StartProfile
     | StopProfile
+    | RecordExperts
+    | DumpExperts
 )

@@ -8,8 +8,8 @@ import torch
 from baton.models.config import read_config
 from baton.models.loader import hashing
 from baton.models.loader.digest import tensor_hashes, weights_digest
-from baton.models.loader.hashing import Hasher, Sharing
-from baton.parallel.topology import Shard, Topology
+from baton.models.loader.hashing import Hasher, Share, Sharing
+from baton.parallel.topology import Topology
 from baton.utils.errors import StartupError
 from support.checkpoints import FAMILIES
 from support.covering import covering
@@ -94,7 +94,7 @@ def test_it_sees_names_shapes_types_and_the_order_of_pieces():
     def digest(tensors):
         hasher = Hasher(Sharing())
         for name, tensor in tensors.items():
-            hasher.add(name, tensor, Shard())
+            hasher.add(name, tensor, Share())
         return weights_digest(tensor_hashes([hasher.finish()]))
 
     zeros = torch.zeros(4, 500, dtype=torch.float16)  # a row is a piece

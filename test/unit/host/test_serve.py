@@ -99,9 +99,9 @@ def test_a_key_that_looks_like_a_flag_is_not_shown(line, problems):
 
 
 def test_a_start_reports_the_same_problems_in_one_line():
-    result = run("-m", "baton.cli", "serve", "m", "--enable-eplb", "--ep", "3")
+    result = run("-m", "baton.cli", "serve", "m", "--enable-waterfill", "--ep", "3")
     (line,) = result.stderr.splitlines()
-    assert result.returncode == 2 and "--enable-eplb is not supported" in line and "--ep 3 does not divide" in line
+    assert result.returncode == 2 and "--enable-waterfill is not supported" in line and "--ep 3 does not divide" in line
 
 
 @pytest.mark.parametrize(

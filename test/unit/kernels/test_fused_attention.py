@@ -48,7 +48,7 @@ def test_decode_of_a_batch_too_large_to_split(fused, target):
 def test_decode_deals_splits_by_what_each_sequence_sees(fused, target, seed, monkeypatch):
     module, chance = require("baton_kernel.decode_attention.fused"), random.Random(seed)
     monkeypatch.setattr(module, "merge_splits", merge := Mock(wraps=module.merge_splits))
-    if target.device == "cpu":
+    if target.pick(True, False):
         monkeypatch.setattr(module, "sm_count", lambda device: 4)
         monkeypatch.setattr("baton_kernel.flash_decoding._SEARCH_BLOCK", require("triton.language").constexpr(2))
     longest = target.pick(600, 30_000)

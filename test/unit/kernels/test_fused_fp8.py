@@ -103,7 +103,7 @@ def test_an_activation_in_the_gemm_gives_the_bits_of_one_before_it(target, fused
     [
         ((259, 144, 512), (4099, 2112, 7168), True),
         ((256, 16, 1024), (256, 6144, 4096), True),
-        ((19, 16, 512), (255, 6144, 4096), False),
+        ((19, 16, 512), (32, 6144, 4096), False),
         ((256, 16, 128), (512, 7168, 2304), False),
     ],
 )

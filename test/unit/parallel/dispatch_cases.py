@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +21,7 @@ from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 from baton_kernel.fp8 import Fp8, quantize
 from baton_kernel.run_experts.reference import run_experts
+from support.servers import wait_until
 
 LAYERS = 3
 
@@ -130,7 +131,7 @@ class Model:
 
     def forward(self, inputs, token_counts, watch=None):
         results, watch = [], watch or nullcontext()
-        for x, experts, weights in zip(*inputs, strict=True):
+        for layer, (x, experts, weights) in enumerate(zip(*inputs, strict=True)):
             with watch:
                 arrived = self.dispatcher.dispatch(x, experts, weights, token_counts)
             assert isinstance(arrived.x, Fp8) == (self.setup.fp8 and self.rank.mesh.stage.size > 1)
@@ -140,8 +141,11 @@ class Model:
                 y.masked_fill_(
                     (torch.arange(y.shape[1], device=y.device) >= arrived.counts[:, None])[..., None], torch.nan
                 )
+            # A rank without tokens has no work for the meantime, while the others have.
+            meanwhile = Mock() if layer == 1 and len(x) else None
             with watch:
-                results.append(arrived.combine(y))
+                results.append(arrived.combine(y, meanwhile))
+            assert meanwhile is None or meanwhile.call_count == 1
         return torch.stack(results)
 
     def run(self, step, inputs):
@@ -268,6 +272,18 @@ def report_with_delay(rank, setup, delay_s, slow_to_move):
     with patch("torch.distributed.all_to_all_single", slow_swap):
         model.run(step, inputs)
     return model.dispatcher.end_step()()
+
+
+def combine_once_the_first_rank_has_worked(rank, setup, folder):
+    """The other ranks send their outputs only after the first has done its work of the meantime."""
+    model, step, sign = Model(rank, setup), Step((4,) * rank.mesh.topology.dp), folder / "worked"
+    model.dispatcher.end_startup()
+    x, experts, weights = (tensor[0] for tensor in model.inputs(0, step, model.group))
+    arrived = model.dispatcher.dispatch(x, experts, weights, GlobalTokenCounts(step.tokens))
+    y = UNQUANTIZED.apply_experts(model.kernels, arrived, model.own, 1.0)
+    if rank.index:
+        wait_until(sign.exists)
+    _check_result(model, arrived.combine(y, sign.touch)[None], [x[None], experts[None], weights[None]])
 
 
 def limits(rank, setup):

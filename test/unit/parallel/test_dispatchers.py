@@ -52,6 +52,10 @@ def test_ranks_together_give_what_one_does(ranks, topology):
     ranks.run(topology, cases.check_steps, Setup(), varied_steps(topology.dp))
 
 
+def test_the_shared_expert_does_not_wait_for_a_late_rank(ranks, tmp_path):
+    ranks.run(TWO, cases.combine_once_the_first_rank_has_worked, Setup(), tmp_path)
+
+
 def test_a_token_goes_once_to_each_rank_that_needs_it(ranks):
     for rows, needed in ranks.run(PAIRS, cases.arrivals, Setup(), Step((21, 8))):
         assert 0 < rows == needed < 29

@@ -51,7 +51,7 @@ def kv_scales(context: BuildContext, module: str) -> tuple[Tensor, Tensor] | Non
     """The checkpoint's scales for an FP8 cache's keys and values, which are cached divided by them."""
     parameters, names = context.parameters, [f"{module}.{part}_scale" for part in "kv"]
     if not context.has_fp8_cache:
-        parameters.skipped += names
+        parameters.skipped.update(names)
         return None
     if not any(name in parameters.stored for name in names):
         return None  # quantizers give none to the layers that they ignore

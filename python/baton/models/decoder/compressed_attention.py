@@ -106,7 +106,7 @@ class CompressedAttention(AttentionMixer):
         self._config, self._indexer, self._shape = config, indexer, (len(heads), dim)
         self._kernels = context.kernels
         self._layer = layer
-        parameters.skipped += [f"{module}.{part}_scale" for part in "kv"]  # its keys are normalised, and need none
+        parameters.skipped.update(f"{module}.{part}_scale" for part in "kv")  # its keys are normalised, and need none
 
     @staticmethod
     def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:

@@ -1,7 +1,5 @@
 """The gated MLP, and the mixture of experts."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -10,14 +8,13 @@ from baton.layers.linear import fp32_matmul
 from baton.models.architecture import MoeConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear, output_projection
-from baton.models.parameters import WeightShard, scaled, shard_of
-from baton.parallel.moe.base import GlobalTokenCounts, LocalDispatcher
-from baton_kernel.prologue_epilogue import Activation, ClampedSwiglu, ExpertEpilogue
+from baton.models.decoder.experts import RoutedExperts
+from baton.models.parameters import shard_of
+from baton.parallel.moe.base import GlobalTokenCounts, LocalDispatcher, Meanwhile
+from baton_kernel.prologue_epilogue import Activation
 from baton_kernel.routing import Routing
 
 _ALIGNED_ROWS = 8
-
-_Stack = list[list[WeightShard]]  # for each expert, the rows of its matrix
 
 
 class GatedMlp:
@@ -83,95 +80,58 @@ class MixtureOfExperts:
     """
 
     def __init__(self, context: BuildContext, moe: MoeConfig, module: str, layer: int, norm: Norm) -> None:
-        parameters, hidden, inner = context.parameters, context.config.hidden_size, moe.intermediate_size
-        taken, is_hashed = context.rank_info.within_expert.of(inner), layer in moe.hashed_layers
-        gate_up, down = _routed_shards(context, moe, f"{module}.experts")
-        shared_gate_up, shared_down = _shards_of(context, moe, [f"{module}.shared_experts"])
-        is_fused = _may_fuse_shared(context, moe) and not is_hashed
-        pairs = (hidden, gate_up[0] + shared_gate_up[0]), (inner, down[0] + shared_down[0])
-        if is_fused := is_fused and all(parameters.are_alike(*pair) for pair in pairs):
-            gate_up, down = gate_up + shared_gate_up, down + shared_down
+        parameters, hidden, is_hashed = context.parameters, context.config.hidden_size, layer in moe.hashed_layers
+        self._experts = RoutedExperts(context, moe, module, layer, _may_fuse_shared(context, moe) and not is_hashed)
+        is_fused = self._experts.has_shared
         self._router = _Router(context, moe, module, is_hashed, is_fused)
-        self._matrices = parameters.experts(hidden, gate_up), parameters.experts(inner, down, taken)
-        self._epilogue = (_epilogue(context, moe, f"{module}.experts"),) if moe.swiglu or moe.has_linear_biases else ()
         self._shared, self._shared_gate = None, None
         if moe.shared_size and not is_fused:
             limit = moe.swiglu[0] if moe.swiglu else None
             self._shared = GatedMlp(context, f"{module}.shared_experts", moe.shared_size, None, limit)
             if moe.shared_gate:
                 self._shared_gate = parameters.matrix(hidden, [shard_of(f"{module}.shared_expert_gate", 1)])
-        self._norm, self._quant, self._load_share = norm, parameters.quant, moe.top_k / moe.experts
+        self._norm, self._load_share = norm, moe.top_k / moe.experts
         self._dispatcher = context.dispatcher
-        self._kernels = context.kernels
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
         x = self._router.weight[:0]  # no tokens, of the right width and type
         self._routed(x, x.new_empty(0, dtype=torch.int32), token_counts)
 
-    def _routed(self, x: Tensor, tokens: Tensor, token_counts: GlobalTokenCounts) -> Tensor:
-        here = self._dispatcher.dispatch(x, *self._router(x, tokens, token_counts.live), token_counts)
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        x, residual = self._norm(x, residual)
+        shared: list[Tensor] = []
+
+        def run_shared() -> None:
+            if self._shared is not None:
+                shared.append(self._shared(x, None, batch)[0])
+
+        if (token_counts := batch.step.token_counts).live is None and batch.graph_break is not None:
+            routed = batch.eagerly(self._routed_eagerly, x.shape[1:], x, batch.tokens)
+            run_shared()  # in the graph's next piece, which spares the host its launches
+        else:
+            # It runs while the outputs travel, and while a busier rank still computes its own.
+            routed = self._routed(x, batch.tokens, token_counts, None if self._shared is None else run_shared)
+        if not shared:
+            return routed, residual
+        if self._shared_gate is None:
+            return routed.add_(shared[0]), residual
+        return routed.addcmul_(shared[0], (x @ self._shared_gate.T).sigmoid()), residual
+
+    def _routed(
+        self, x: Tensor, tokens: Tensor, counts: GlobalTokenCounts, meanwhile: Meanwhile | None = None
+    ) -> Tensor:
+        experts, weights = self._router(x, tokens, counts.live)
+        here = self._dispatcher.dispatch(x, self._experts.slots(experts), weights, counts)
         # As if every group were as full as the fullest. Only then has the warm-up met each kernel that this chooses.
-        load = max(token_counts.tokens) * len(token_counts.tokens) * self._load_share
-        return here.combine(self._quant.apply_experts(self._kernels, here, self._matrices, load, *self._epilogue))
+        load = max(counts.tokens) * len(counts.tokens) * self._load_share
+        return here.combine(self._experts(here, load), meanwhile)
 
     def _routed_eagerly(self, step: StepMetadata, out: Tensor | None, x: Tensor, tokens: Tensor) -> Tensor:
         return self._routed(x, tokens, step.token_counts)
-
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
-        x, residual = self._norm(x, residual)
-        if (token_counts := batch.step.token_counts).live is None:
-            routed = batch.eagerly(self._routed_eagerly, x.shape[1:], x, batch.tokens)
-        else:
-            routed = self._routed(x, batch.tokens, token_counts)
-        if self._shared is None:
-            return routed, residual
-        shared, _ = self._shared(x, None, batch)
-        if self._shared_gate is None:
-            return routed.add_(shared), residual
-        return routed.addcmul_(shared, (x @ self._shared_gate.T).sigmoid()), residual
 
 
 def _may_fuse_shared(context: BuildContext, moe: MoeConfig) -> bool:
     """Whether the shared expert is shaped and sharded like the routed ones, and its tokens stay here too."""
     is_local = context.topology.ep == context.topology.dp == 1 and isinstance(context.dispatcher, LocalDispatcher)
-    return moe.shared_size == moe.intermediate_size and not context.config.mlp_bias and is_local
-
-
-def _shards_of(context: BuildContext, moe: MoeConfig, experts: list[str]) -> tuple[_Stack, _Stack]:
-    """The stacks (gate_up, down) of experts that have a tensor for each projection."""
-    inner, hidden = moe.intermediate_size, context.config.hidden_size
-    taken = context.rank_info.within_expert.of(inner)
-    gate_up = [[shard_of(f"{name}.{part}_proj", inner, taken=taken) for part in ("gate", "up")] for name in experts]
-    return gate_up, [[shard_of(f"{name}.down_proj", hidden)] for name in experts]
-
-
-def _routed_shards(context: BuildContext, moe: MoeConfig, module: str) -> tuple[_Stack, _Stack]:
-    """The stacks (gate_up, down). A checkpoint has a tensor for each expert and projection, or two stacks."""
-    hidden, inner = context.config.hidden_size, moe.intermediate_size
-    held, taken = context.rank_info.experts.of(moe.experts), context.rank_info.within_expert.of(inner)
-    if f"{module}.gate_up_proj" not in context.parameters.stored:
-        context.parameters.skipped += [f"{module}.{e}." for e in range(moe.experts) if e not in held]
-        return _shards_of(context, moe, [f"{module}.{e}" for e in held])
-    gate = WeightShard(f"{module}.gate_up_proj", 2 * inner, taken, is_transposed=moe.interleaved)
-    halves = [replace(gate, parity=parity) for parity in (0, 1)]
-    halves = halves if moe.interleaved else [gate, replace(gate, taken=scaled(taken, 1, inner))]
-    down = [WeightShard(f"{module}.down_proj", hidden, range(hidden), is_transposed=moe.interleaved)]
-    first, second = (
-        [[replace(rows, stack=(e, moe.experts)) for rows in each] for e in held] for each in (halves, down)
-    )
-    return first, second
-
-
-def _epilogue(context: BuildContext, moe: MoeConfig, module: str) -> ExpertEpilogue:
-    swiglu = ClampedSwiglu(*moe.swiglu) if moe.swiglu else None
-    if not moe.has_linear_biases:
-        return ExpertEpilogue(swiglu)
-    assert moe.interleaved
-    parameters, rank_info, inner = context.parameters, context.rank_info, moe.intermediate_size
-    held, taken = rank_info.experts.of(moe.experts), rank_info.within_expert.of(inner)
-    pairs = parameters.tensor(f"{module}.gate_up_proj_bias", moe.experts, 2 * inner, taken=[held])
-    down = parameters.tensor(f"{module}.down_proj_bias", moe.experts, context.config.hidden_size, taken=[held])
-    gate_up = parameters.derived(
-        lambda: torch.unflatten(pairs, 1, (inner, 2))[:, taken.start : taken.stop].mT.flatten(1)
-    )
-    return ExpertEpilogue(swiglu, gate_up, None if taken.start else down)  # one of an expert's ranks adds it
+    is_alike = moe.shared_size == moe.intermediate_size and not context.config.mlp_bias
+    return is_alike and is_local and context.expert_maps is None

@@ -104,10 +104,10 @@ class Decoder:
         has_streams = config.hyper is not None and rank_info.is_last_stage
         self._stream_head = StreamMixer(context, f"{STREAM_HEAD}hc_", only_reads=True) if has_streams else None
         self._head = LmHead(context, self.embedding) if rank_info.is_last_stage and context.has_head else None
-        parameters.skipped += [f"model.layers.{number}." for number in range(config.num_layers) if number not in own]
+        parameters.skipped.update(f"model.layers.{number}." for number in range(config.num_layers) if number not in own)
         outer = (EMBEDDING, self.embedding), (_NORM, self._norm), (HEAD, self._head)
-        parameters.skipped += [f"{module}." for module, built in outer if built is None]
-        parameters.skipped += [STREAM_HEAD] * (config.hyper is not None and not has_streams)
+        parameters.skipped.update(f"{module}." for module, built in outer if built is None)
+        parameters.skipped.update([STREAM_HEAD] * (config.hyper is not None and not has_streams))
 
     def forward(self, batch: ForwardBatch, x: Tensor | None = None) -> Tensor:
         """Runs the layers, which write the KV cache. `x` is the output of the stage before, if there is one.

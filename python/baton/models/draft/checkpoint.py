@@ -9,10 +9,9 @@ import torch
 from baton.models.draft.base import DraftConfig, DraftKind
 from baton.models.loader.checkpoint import rename
 from baton.models.loader.digest import Terms
-from baton.models.loader.hashing import Hasher, Sharing
+from baton.models.loader.hashing import Hasher, Share, Sharing
 from baton.models.loader.source import StoredTensor, is_pickle, shard_files, stored_tensors
 from baton.models.loader.weights import PickledShard, open_shard, read_tensor
-from baton.parallel.topology import Shard
 from baton.utils.errors import StartupError
 
 _SAMPLE_ROWS = 64
@@ -36,7 +35,7 @@ def read_draft_checkpoint(draft: DraftConfig) -> dict[str, StoredTensor]:
     return stored
 
 
-def hash_tensors(stored: Mapping[str, StoredTensor], share: Shard) -> Terms:
+def hash_tensors(stored: Mapping[str, StoredTensor], share: Share) -> Terms:
     """Hashes this rank's share of every tensor, whichever file format holds it."""
     hasher = Hasher(Sharing())
     for file, names in groupby(sorted(stored, key=lambda name: stored[name].file), key=lambda name: stored[name].file):

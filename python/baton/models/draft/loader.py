@@ -40,7 +40,7 @@ def _has_own(name: str, context: BuildContext, target: BuildContext) -> bool:
         return True
     if name in parameters.stored and not is_copy(parameters.stored[name], target.parameters.stored.get(name)):
         return True
-    parameters.skipped.append(name)
+    parameters.skipped.add(name)
     return False
 
 
@@ -63,7 +63,7 @@ def _load_embedding(target: BuildContext) -> Embedding:
 
 def _own_head(draft: DraftConfig, context: BuildContext, target: BuildContext) -> Callable[[Tensor], Tensor] | None:
     size = target.config.vocab_size
-    context.parameters.skipped.append(_OFFSETS)  # integers, which no slot takes
+    context.parameters.skipped.add(_OFFSETS)  # integers, which no slot takes
     if draft.head_vocab_size is not None:
         head = LmHead(replace(context, config=replace(draft.config, vocab_size=draft.head_vocab_size)), None)
         tokens = _head_tokens(draft, draft.head_vocab_size, context.parameters, size)

@@ -16,16 +16,15 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Terms(Struct, frozen=True):
     """A rank's part of each tensor's hash. The hash is the XOR of the terms of all ranks that share the tensor."""
 
-    first_rank: int  # of those on its node and in its stage, which are the ones that it shares with
-    by_tensor: dict[str, bytes]
+    by_tensor: dict[str, tuple[int, bytes]]  # the first of the ranks that it shares the tensor with, and its term
 
 
 def tensor_hashes(ranks: Iterable[Terms]) -> dict[str, int]:
     """Raises if two nodes have read different bytes for a tensor."""
     found: dict[tuple[int, str], int] = defaultdict(int)
     for terms in ranks:
-        for name, term in terms.by_tensor.items():
-            found[terms.first_rank, name] ^= int.from_bytes(term)
+        for name, (first_rank, term) in terms.by_tensor.items():
+            found[first_rank, name] ^= int.from_bytes(term)
     hashes: dict[str, int] = {}
     for (rank, name), value in found.items():
         if hashes.setdefault(name, value) != value:

@@ -22,22 +22,29 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
+class Share:
+    """A rank's share of the hashing of a tensor, among the ranks of its node that load it."""
+
+    shard: Shard = _WHOLE
+    first_rank: int = 0  # of those ranks. Others may have a replica of an expert, and hash it for themselves
+
+
+@dataclass(frozen=True)
 class Sharing:
     """A rank's share of the hashing on its node. Each node hashes for itself, since its files may differ."""
 
-    first_rank: int = 0
-    dense: Shard = _WHOLE
-    experts: Shard = _WHOLE
+    dense: Share = Share()
+    experts: Share = Share()
 
     @classmethod
     def of(cls, rank_info: ParallelRank, ranks_on_host: int) -> "Sharing":
         stage = [other for other in on_node(rank_info, ranks_on_host) if other.stage == rank_info.stage]
         experts = [other for other in stage if other.experts == rank_info.experts]
-        return cls(stage[0].rank, share_among(stage, rank_info), share_among(experts, rank_info))
+        return cls(share_among(stage, rank_info), share_among(experts, rank_info))
 
 
-def share_among(ranks: list[ParallelRank], rank_info: ParallelRank) -> Shard:
-    return Shard(ranks.index(rank_info), len(ranks))
+def share_among(ranks: list[ParallelRank], rank_info: ParallelRank) -> Share:
+    return Share(Shard(ranks.index(rank_info), len(ranks)), ranks[0].rank)
 
 
 def on_node(rank_info: ParallelRank, ranks_on_host: int) -> list[ParallelRank]:
@@ -53,6 +60,7 @@ class Hasher:
         self._threads = ThreadPoolExecutor(_THREADS, "baton-hash")
         self._queued: list[tuple[str, Future[int]]] = []
         self._terms: dict[str, int] = defaultdict(int)
+        self._first_ranks: dict[str, int] = {}
 
     def add_slot(self, name: str, slot: WeightSlot, stored: Weight) -> None:
         """Hashes a slot's tensor or, if that is a stack of experts, those that this rank holds."""
@@ -62,9 +70,10 @@ class Hasher:
         else:
             self.add(name, stored, self._sharing.experts if _ONE_EXPERT.search(name) else self._sharing.dense)
 
-    def add(self, name: str, stored: Weight, share: Shard) -> None:
+    def add(self, name: str, stored: Weight, share: Share) -> None:
+        self._first_ranks[name] = share.first_rank
         for tensor in tensors_of(stored):
-            if pieces := _own_pieces(name, tensor.nbytes, share):
+            if pieces := _own_pieces(name, tensor.nbytes, share.shard):
                 own = (
                     tensor.contiguous()
                     .view(-1)
@@ -82,7 +91,7 @@ class Hasher:
     def finish(self) -> Terms:
         self.wait()
         self._threads.shutdown()
-        return Terms(self._sharing.first_rank, {name: term.to_bytes(HASH_BYTES) for name, term in self._terms.items()})
+        return Terms({name: (self._first_ranks[name], term.to_bytes(HASH_BYTES)) for name, term in self._terms.items()})
 
 
 def _own_pieces(name: str, size_bytes: int, share: Shard) -> range:

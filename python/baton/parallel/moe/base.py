@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class DispatchOptions:
 
     backend: str  # none or deepep
     mode: str  # DeepEP's: normal, low_latency or auto
-    experts: int
+    experts: int  # the slots of all ranks, which are more than the experts if some have replicas
     top_k: int
     hidden_size: int
     dtype: torch.dtype
@@ -51,6 +52,16 @@ class GlobalTokenCounts:
     live: Tensor | None = None
 
 
+Meanwhile = Callable[[], None]
+
+
+class Combine(Protocol):
+    """Brings the experts' outputs back to their tokens."""
+
+    def __call__(self, y: Tensor, meanwhile: Meanwhile | None = None, /) -> Tensor:
+        """It calls `meanwhile` once, after it has sent `y` and before it waits for the other ranks."""
+
+
 @dataclass(frozen=True)
 class Dispatched:
     """The result of a dispatch: the tokens for this rank's experts, and the function that combines their outputs."""
@@ -59,7 +70,7 @@ class Dispatched:
     experts: Tensor  # [tokens, choices], counted among this rank's; -1 for one that is elsewhere
     weights: Tensor
     # Takes the weighted sum of this rank's experts for each. Summed over an attention group, it gives the result.
-    combine: Callable[[Tensor], Tensor]
+    combine: Combine
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,7 @@ class MaskedDispatched:
 
     x: Tensor | Fp8  # [experts, room, hidden]
     counts: Tensor
-    combine: Callable[[Tensor], Tensor]  # takes the experts' outputs in the same layout, and weighs them itself
+    combine: Combine  # takes the experts' outputs in the same layout, and weighs them itself
 
 
 DispatchOutput = Dispatched | MaskedDispatched
@@ -112,7 +123,13 @@ class LocalDispatcher(Dispatcher):
     def dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, token_counts: GlobalTokenCounts) -> Dispatched:
         if self._held is not None:
             experts = local_expert_ids(experts, self._held)
-        return Dispatched(x, experts, weights, lambda y: y)
+        return Dispatched(x, experts, weights, _keep)
+
+
+def _keep(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+    if meanwhile is not None:
+        meanwhile()
+    return y
 
 
 class Sliced(Dispatcher):
@@ -136,7 +153,7 @@ class Sliced(Dispatcher):
         start, stop = self._bounds(len(x), self._shard.index)
         own, margins = slice(start, stop), (0, 0, start, len(x) - stop)
         arrived = self._inner.dispatch(x[own], experts[own], weights[own], self._by_rank(token_counts))
-        return replace(arrived, combine=lambda y: pad(arrived.combine(y), margins))
+        return replace(arrived, combine=lambda *both: pad(arrived.combine(*both), margins))
 
     def _by_rank(self, token_counts: GlobalTokenCounts) -> GlobalTokenCounts:
         bounds = (self._bounds(tokens, index) for tokens in token_counts.tokens for index in range(self._shard.count))

@@ -3,8 +3,6 @@
 The `GlobalTokenCounts` that they are given has an entry for each rank of their group.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,10 +11,12 @@ from torch.nn.functional import embedding_bag, pad
 from baton.parallel.groups import GroupCoordinator
 from baton.parallel.moe.base import (
     FP8_BLOCK,
+    Combine,
     Dispatched,
     Dispatcher,
     DispatchOptions,
     GlobalTokenCounts,
+    Meanwhile,
     local_expert_ids,
 )
 from baton_kernel.fp8 import Fp8
@@ -43,7 +43,7 @@ class PackedTokens:
         spare = -sum(part.shape[1] for part in words) % _ALIGNMENT_WORDS
         return torch.cat([*words, words[0].new_empty((len(x), spare))], dim=1)
 
-    def unpack(self, rows: Tensor, combine: Callable[[Tensor], Tensor]) -> Dispatched:
+    def unpack(self, rows: Tensor, combine: Combine) -> Dispatched:
         options = self._options
         dtype = limits_of(options.device).fp8_dtype if options.sends_fp8 else options.dtype
         scale_words = options.hidden_size // FP8_BLOCK[1] if options.sends_fp8 else 0
@@ -68,10 +68,10 @@ class AllGather(Dispatcher):
         if tokens < max_tokens:
             rows = pad(rows, (0, 0, 0, max_tokens - tokens), value=BLANK)
 
-        def combine(y: Tensor) -> Tensor:
+        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
             # A reduce-scatter that rounds once, and that every back end and version of torch has under one name.
             counts = [max_tokens] * self._group.size
-            shares = _all_to_all(self._group, y, counts, counts) if max_tokens else y
+            shares = _all_to_all(self._group, y, counts, counts, meanwhile)
             return shares.view(self._group.size, max_tokens, y.shape[1])[:, :tokens].sum(dim=0)
 
         return self._packed.unpack(self._group.gather(rows).flatten(0, 1), combine)
@@ -97,8 +97,8 @@ class AllToAll(Dispatcher):
         sent, received = self._swap_counts(needed.sum(dim=1))
         tokens = needed.nonzero()[:, 1]
 
-        def combine(y: Tensor) -> Tensor:
-            return _sum_by_token(_all_to_all(self._group, y, received, sent), tokens, needed.sum(dim=0))
+        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+            return _sum_by_token(_all_to_all(self._group, y, received, sent, meanwhile), tokens, needed.sum(dim=0))
 
         return self._packed.unpack(_all_to_all(self._group, rows.index_select(0, tokens), sent, received), combine)
 
@@ -108,9 +108,14 @@ class AllToAll(Dispatcher):
         return sent, received
 
 
-def _all_to_all(group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    arrived = rows.new_empty((sum(received), *rows.shape[1:]))
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group.handle)
+def _all_to_all(
+    group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int], meanwhile: Meanwhile | None = None
+) -> Tensor:
+    arrived, leaving = rows.new_empty((sum(received), *rows.shape[1:])), rows.contiguous()
+    work = dist.all_to_all_single(arrived, leaving, received, sent, group.handle, async_op=meanwhile is not None)
+    if meanwhile is not None:
+        meanwhile()
+        work.wait()
     return arrived
 
 

@@ -20,6 +20,7 @@ from baton.parallel.moe.base import (
     DispatchOutput,
     GlobalTokenCounts,
     MaskedDispatched,
+    Meanwhile,
 )
 from baton.utils.errors import StartupError
 from baton_kernel.deep_gemm import ROW_ALIGNMENT
@@ -62,7 +63,17 @@ class DeepEPNormal(Dispatcher):
             topk_idx=ids,
             topk_weights=weights,
         )
-        return Dispatched(_tokens(arrived), ids, weights, lambda y: self._buffer.combine(y.contiguous(), handle)[0])
+
+        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+            results: tuple[Tensor, None, Any]
+            results = self._buffer.combine(y.contiguous(), handle, async_finish=meanwhile is not None)
+            out, _, finished = results
+            if meanwhile is not None:
+                meanwhile()
+                finished.current_stream_wait()
+            return out
+
+        return Dispatched(_tokens(arrived), ids, weights, combine)
 
 
 class DeepEPLowLatency(Dispatcher):
@@ -84,9 +95,15 @@ class DeepEPLowLatency(Dispatcher):
             x, ids, self._cap, self._options.experts, use_fp8=self._options.sends_fp8
         )
 
-        def combine(y: Tensor) -> Tensor:
+        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
             out = torch.empty_like(x)  # The library may reuse a result of its own two calls later.
-            self._buffer.low_latency_combine(y, ids, weights.float().contiguous(), handle, out=out)
+            shares = weights.float().contiguous()  # which the hook reads too
+            *_, receive = self._buffer.low_latency_combine(
+                y, ids, shares, handle, return_recv_hook=meanwhile is not None, out=out
+            )
+            if meanwhile is not None:
+                meanwhile()
+                receive()
             return out
 
         return MaskedDispatched(_tokens(arrived), counts, combine)
@@ -141,7 +158,9 @@ class StartupBarrier(Dispatcher):
         self._barrier()
         arrived = self._inner.dispatch(x, experts, weights, token_counts)
 
-        def combine(y: Tensor) -> Tensor:
+        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+            if meanwhile is not None:  # it may compile too
+                meanwhile()
             self._barrier()
             return arrived.combine(y)
 

@@ -297,3 +297,29 @@ class StopProfileBody(AdminBody):
     async def apply(self, worker: LocalWorker) -> str:
         await worker.engine.call_admin(admin_messages.StopProfile())
         return "No profile is in progress any more.\n"
+
+
+class StartExpertRecord(AdminBody):
+    """The body of `/start_expert_distribution_record`."""
+
+    async def apply(self, worker: LocalWorker) -> str:
+        await worker.engine.call_admin(admin_messages.RecordExperts(True))
+        return "The experts' tokens are being recorded.\n"
+
+
+class StopExpertRecord(AdminBody):
+    """The body of `/stop_expert_distribution_record`."""
+
+    async def apply(self, worker: LocalWorker) -> str:
+        await worker.engine.call_admin(admin_messages.RecordExperts(False))
+        return "The experts' tokens are no longer recorded.\n"
+
+
+class DumpExpertRecord(AdminBody):
+    """The body of `/dump_expert_distribution_record`, whose reply is a line with the file's path."""
+
+    async def apply(self, worker: LocalWorker) -> str:
+        folder = Path(os.environ.get("SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR") or tempfile.gettempdir())
+        file = folder.absolute() / f"expert_distribution_recorder_{time.time():.6f}.json"
+        await worker.engine.call_admin(admin_messages.DumpExperts(str(file)))
+        return f"{file}\n"

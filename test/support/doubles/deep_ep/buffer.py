@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -100,14 +101,15 @@ class Buffer:
         values, handle = values.view(parts[0].dtype), _NormalHandle(origins, len(topk_idx))
         return (values, *scales) if scales else values, ids, weights, counts, handle, None
 
-    def combine(self, x, handle):
+    def combine(self, x, handle, *, async_finish=False):
         sizes = [len(rows) for rows in handle.origins]
         check_tensor("x", x, torch.bfloat16, sum(sizes), None)
         self._use_normal_mode(2 * x.shape[1])
         out = torch.zeros((handle.tokens, x.shape[1]))
         for origins, results in self._share("combine", (handle.origins, x.split(sizes))):
             out.index_add_(0, origins[self.rank], results[self.rank].float())
-        return out.bfloat16(), None, None
+        result, finish = _once_finished(torch.empty_like(out, dtype=torch.bfloat16), out, async_finish)
+        return result, None, SimpleNamespace(current_stream_wait=finish)
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank, hidden, num_experts):
         host_assert(self.low_latency_mode, "low_latency_mode")
@@ -136,7 +138,7 @@ class Buffer:
         return result, counts, _LowLatencyHandle(origins, topk_idx.clone(), cap, x.shape[1]), None, None
 
     @_disable_current_modes()
-    def low_latency_combine(self, x, topk_idx, topk_weights, handle, *, out=None):
+    def low_latency_combine(self, x, topk_idx, topk_weights, handle, *, return_recv_hook=False, out=None):
         held, shape = len(handle.origins), (len(topk_idx), handle.hidden)
         check_tensor("x", x, torch.bfloat16, held, self.group_size * handle.cap, handle.hidden)
         check_tensor("topk_idx", topk_idx, limits.topk_idx_t, *handle.topk_idx.shape)
@@ -154,7 +156,8 @@ class Buffer:
         result = torch.empty(shape, dtype=torch.bfloat16) if out is None else out
         check_tensor("out", result, torch.bfloat16, *shape)
         self._lend(*([result] if out is None else []))
-        return result.copy_(total), None, None
+        result, hook = _once_finished(result, total, return_recv_hook)
+        return result, None, hook
 
     def _check_normal_dispatch(self, parts, topk_idx, topk_weights, experts):
         tokens, hidden = parts[0].shape
@@ -208,6 +211,13 @@ class Buffer:
         calls = [call for call, _ in gathered]
         device_assert(len(set(calls)) == 1, f"the ranks disagree: {calls}")
         return [payload for _, payload in gathered]
+
+
+def _once_finished(result, values, is_deferred):
+    """The result, and the function that has to be called before it holds its values, if any."""
+    if not is_deferred:
+        return result.copy_(values), None
+    return result.fill_(torch.nan), _disable_current_modes()(lambda: result.copy_(values))
 
 
 def _choosers(sent, expert):
