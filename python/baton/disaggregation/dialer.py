@@ -131,7 +131,8 @@ class Dialer(Side):
             welcome, has_vouched = await self._greet(connection)
             endpoints = await _resolved_endpoints(welcome, address)
         link, ranks = Link(context.identity.incarnation, welcome.identity.incarnation), context.ranks[dial.dp_rank]
-        attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints, dial.is_direct)
+        trial = dial.dp_rank % len(endpoints)  # spreads our DP ranks over the peer's
+        attach = rank_messages.Attach(dial.link, address, welcome.identity.layouts, endpoints, dial.is_direct, trial)
         attaching = asyncio.gather(*(rank.call(attach, rank_messages.Attached) for rank in ranks))
         for rank in ranks:
             cleanup.callback(rank.tell, rank_messages.CloseLink(dial.link))

@@ -13,10 +13,11 @@ from baton.core.handoff.events import Cause
 from baton.core.kv_cache.copies import Copies, intersect, left_to_others, overlaps
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.disaggregation import rank_messages
+from baton.disaggregation.channel_cache import ChannelCache
 from baton.disaggregation.connection import describe_error
 from baton.disaggregation.identity import PeerError
 from baton.disaggregation.rank_messages import ReadPages, ReadResult
-from baton.disaggregation.transports.base import Channel, Memory, ReadRefused, Transport, TransportError, split
+from baton.disaggregation.transports.base import Memory, ReadRefused, Transport, TransportError, split
 from baton.disaggregation.transports.host_access import Checksummer
 
 
@@ -67,53 +68,56 @@ class PageReader:
         self,
         layout: KVCacheLayout,
         sources: Sequence[KVCacheLayout],
-        channels: Sequence[Mapping[int, Channel]],
+        channels: ChannelCache,
         checksummer: Checksummer,
         peer_timeout_s: float,
     ) -> None:
-        """`channels` has, for each of the peer's DP ranks, one to each of the `sources` that is of use."""
         self._layout = layout
         self._sources = sources
+        self._useful = [source for source, theirs in enumerate(sources) if overlaps(theirs, layout)]
         self._channels = channels
         self._checksummer = checksummer
         self._grace_s = _GRACE_TIMEOUTS * peer_timeout_s
-        self._closed_because: str | None = None
         self._bytes_in_flight = 0
         self._turn = asyncio.Lock()
         self._read_ended = asyncio.Event()
 
+    async def connect(self, dp_rank: int) -> str:
+        """Opens the channels to one of the peer's DP ranks, and returns over which transports."""
+        return ", ".join(sorted({await self._channels.open((dp_rank, source)) for source in self._useful}))
+
     async def read(self, command: ReadPages) -> ReadResult:
         """Reads this rank's part of the pages. Never cancel it: the core reuses the targets as soon as it answers."""
         batches = {}
-        for source in self._channels[command.dp_rank]:
+        for source in self._useful:
             skipped = left_to_others(self._sources, source, command.turn)
             if len(copies := intersect(self._sources[source], command.sources, self._layout, command.targets, skipped)):
                 batches[source] = copies
         size_bytes = sum(int(copies[:, 2].sum()) for copies in batches.values())
         try:
-            await self._move(self._channels[command.dp_rank], batches, size_bytes)
-        except TransportError as error:
-            return ReadResult(0, self._closed_because or describe_error(error), not isinstance(error, ReadRefused))
+            await self._move(command.dp_rank, batches, size_bytes)
+        except (TransportError, PeerError) as error:
+            cause = self._channels.closed_because or describe_error(error)
+            return ReadResult(0, cause, not isinstance(error, ReadRefused))
         return ReadResult(size_bytes, sums=await asyncio.to_thread(self._sums, batches) if command.verifies else ())
 
     def close(self, reason: str = "the peer is gone") -> None:
-        self._closed_because = self._closed_because or reason
-        for channels in self._channels:
-            for channel in channels.values():
-                channel.close()
+        self._channels.close(reason)
         self._read_ended.set()
 
-    async def _move(self, channels: Mapping[int, Channel], batches: Mapping[int, Copies], size_bytes: int) -> None:
+    async def _move(self, dp_rank: int, batches: Mapping[int, Copies], size_bytes: int) -> None:
+        for source in batches:  # before the alarm is set, since connecting has its own time limits
+            await self._channels.open((dp_rank, source))
         async with self._turn:
             while self._bytes_in_flight and self._bytes_in_flight + size_bytes > MAX_BYTES_IN_FLIGHT:
-                self._check_open()
+                self._channels.check_open()
                 self._read_ended.clear()
                 await self._read_ended.wait()
-        self._check_open()
+        self._channels.check_open()
         self._bytes_in_flight += size_bytes
         patience_s = self._grace_s + self._bytes_in_flight / _SLOWEST_BYTES_PER_S
         alarm = asyncio.get_running_loop().call_later(patience_s, self.close, "the peer's data has stopped coming")
-        reads = (asyncio.wrap_future(channels[source].read(copies)) for source, copies in batches.items())
+        reads = (self._channels.read((dp_rank, source), copies) for source, copies in batches.items())
         # One that fails must not end the wait for the others, which may still land.
         errors = [error for error in await asyncio.gather(*reads, return_exceptions=True) if error is not None]
         alarm.cancel()
@@ -128,10 +132,6 @@ class PageReader:
             for source, copies in batches.items()
             for part in split(copies, _CHECKSUM_PIECES, _CHECKSUM_BYTES)
         )
-
-    def _check_open(self) -> None:
-        if self._closed_because is not None:
-            raise TransportError(self._closed_because)
 
 
 @dataclass
@@ -237,33 +237,14 @@ class TransferWorker:
 
     async def _attach(self, link: _LinkState, command: rank_messages.Attach) -> rank_messages.Attached:
         await self._is_open.wait()
-        useful = [source for source, layout in enumerate(command.layouts) if overlaps(layout, self._layout)]
-        channels: list[dict[int, Channel]] = [{} for _ in command.endpoints]
+        usable = [transport for transport in self._transports if command.takes_spare or transport.name != self._spare]
+        channels = ChannelCache(command, usable)
         link.reader = PageReader(self._layout, command.layouts, channels, self._checksummer, self._peer_timeout_s)
         link.cleanup.callback(link.reader.close)
-        outcomes = set()
+        if command.link not in self._links:
+            link.reader.close()
         try:
-            for opened, endpoints in zip(channels, command.endpoints, strict=True):
-                for source in useful:
-                    opened[source], outcome = await asyncio.to_thread(self._connect, command, endpoints[source])
-                    outcomes.add(outcome)
-        except PeerError as error:
-            return rank_messages.Attached(str(error), succeeded=False, is_mismatch=error.cause is Cause.MISMATCH)
-        finally:
-            if command.link not in self._links:
-                link.reader.close()
-        return rank_messages.Attached(", ".join(sorted(outcomes)))
-
-    def _connect(self, command: rank_messages.Attach, endpoint: rank_messages.Endpoint) -> tuple[Channel, str]:
-        failures, usable = [], [t for t in self._transports if command.takes_spare or t.name != self._spare]
-        for transport in (t for t in usable if t.name in endpoint.transports):
-            try:
-                channel = transport.connect(endpoint.host or command.host, endpoint.transports[transport.name])
-            except TransportError as error:
-                failures.append(f"{transport.name}: {error}")
-                continue
-            return channel, transport.name + (f" (not {'; '.join(failures)})" if failures else "")
-        if failures:
-            raise PeerError(Cause.UNREACHABLE, "; ".join(failures))
-        ours, theirs = ", ".join(t.name for t in usable), ", ".join(endpoint.transports)
-        raise PeerError(Cause.MISMATCH, f"--disaggregation-transfer-backend gives {ours} here and {theirs} there")
+            return rank_messages.Attached(await link.reader.connect(command.trial_dp_rank))
+        except (TransportError, PeerError) as error:
+            is_mismatch = isinstance(error, PeerError) and error.cause is Cause.MISMATCH
+            return rank_messages.Attached(str(error), succeeded=False, is_mismatch=is_mismatch)

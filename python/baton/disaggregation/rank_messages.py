@@ -47,13 +47,17 @@ class ChecksumResult(Struct, frozen=True):
 
 
 class Attach(Struct, frozen=True, tag=True):
-    """Connects to the ranks of a prefill worker that hold something of this one's. Answered by an Attached."""
+    """Says where a prefill worker's ranks are. It is answered by an Attached.
+
+    Only one DP rank is connected to at once, so that a peer that cannot be read is known before it is asked to compute.
+    """
 
     link: str
     host: str
     layouts: tuple[KVCacheLayout, ...]
     endpoints: tuple[tuple[Endpoint, ...], ...]  # for each DP rank and layout
     takes_spare: bool = False  # it may use a transport that the flag does not name; a hand-off may not
+    trial_dp_rank: int = 0
 
 
 class Attached(Struct, frozen=True):

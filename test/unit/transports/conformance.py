@@ -244,9 +244,18 @@ class Conformance:
     def test_closing_a_channel_leaves_the_others_to_that_peer_working(self, connect, peer, memory):
         kept, closed = connect(peer), connect(peer)
         closed.close()
-        closed.thread.join(TIMEOUT_S)
+        assert closed.wait_released(TIMEOUT_S)
         kept.read(FIRST_HALF).result(TIMEOUT_S)
         assert_holds_only(memory, peer, FIRST_HALF)
+
+    def test_a_channel_can_be_opened_again_while_or_after_the_last_one_closes(self, connect, peer, memory):
+        for waits in (True, False, True, False):
+            memory.blank()
+            channel = connect(peer)
+            channel.read(FIRST_HALF).result(TIMEOUT_S)
+            assert_holds_only(memory, peer, FIRST_HALF)
+            channel.close()
+            assert not waits or channel.wait_released(TIMEOUT_S)
 
     def test_neither_end_spins_while_idle(self, connect, peer):
         connect(peer).read(FIRST_HALF).result(TIMEOUT_S)

@@ -9,6 +9,7 @@ import pytest
 from baton.disaggregation.transports import tcp
 from baton.disaggregation.transports.base import ReadRefused, TransportError, TransportOptions
 from baton.disaggregation.transports.tcp import TcpDescription, TcpTransport
+from baton.disaggregation.transports.tcp_stream import MemoryStream
 from unit.transports import conformance
 from unit.transports.peers import HOST, HostMemory, describe
 
@@ -152,8 +153,8 @@ def test_pieces_survive_calls_that_move_only_part():
     with left, right:
         left.settimeout(10)
         right.settimeout(10)
-        sender = threading.Thread(target=tcp.MemoryStream(left, HostMemory(values)).send, args=(offsets, sizes))
+        sender = threading.Thread(target=MemoryStream(left, HostMemory(values)).send, args=(offsets, sizes))
         sender.start()
-        tcp.MemoryStream(right, received).receive(offsets, sizes)
+        MemoryStream(right, received).receive(offsets, sizes)
         sender.join()
     assert np.array_equal(received.values(), values)

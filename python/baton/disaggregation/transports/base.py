@@ -55,7 +55,7 @@ class Memory(Protocol):
         """The CUDA device's index, or None for host memory."""
 
     def staging(self) -> Staging | None:
-        """A new staging area for one thread's use, or None where the host can address the memory itself."""
+        """A new staging buffer, for one thread at a time, or None where the host can address the memory itself."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ class Transport(Protocol):
     """A KV transfer back end, which lets peers read one registered memory and reads theirs into it."""
 
     name: str
+    keeps_idle_channels: bool = False  # they cost less to keep than to open again
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         """Registers the memory."""
@@ -145,11 +146,13 @@ def cut(copies: Copies, max_piece_bytes: int) -> Copies:
     return pieces
 
 
-def split(copies: Copies, max_pieces: int, max_bytes: int) -> Iterator[Copies]:
-    """Yields the same copies in the same order, in batches within both limits. A piece is cut where a batch fills."""
+def split(copies: Copies, max_pieces: int, max_bytes: int, done_bytes: int = 0) -> Iterator[Copies]:
+    """Yields the same copies in the same order, in batches within both limits. A piece is cut where a batch fills.
+
+    The first `done_bytes` are left out.
+    """
     ends = np.cumsum(copies[:, 2])
     total_bytes = int(ends[-1]) if len(ends) else 0
-    done_bytes = 0
     while done_bytes < total_bytes:
         first = int(np.searchsorted(ends, done_bytes, side="right"))
         stop_bytes = min(done_bytes + max_bytes, int(ends[min(first + max_pieces, len(ends)) - 1]))

@@ -4,10 +4,10 @@ import threading
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Annotated, Protocol, TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from baton.disaggregation.transports.base import Copies, ReadRefused, TransportE
 
 CONNECT_TIMEOUT_S = 3.0
 CLOSE_TIMEOUT_S = 5.0
+LINGER_S = 0.25  # a thread waits this long for another read before it ends
 _MIN_POLL_S = 50e-6
 _MAX_POLL_S = 0.02
 
@@ -25,6 +26,7 @@ _MAX_POLL_S = 0.02
 Extent = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Description = TypeVar("Description", bound=msgspec.Struct)
 Transfer = TypeVar("Transfer")
+_Job = tuple[Callable[[], None], Future[None]] | None  # None releases the reader
 
 
 class BlockingReader(Protocol):
@@ -40,7 +42,10 @@ class BlockingReader(Protocol):
 
 
 class ThreadedChannel:
-    """A channel that runs its reads in order on one thread. A failed read closes it; a refused one does not."""
+    """A channel that runs its reads in order, on a thread that exists only while there are any.
+
+    A failed read closes it; a refused one does not.
+    """
 
     def __init__(self, name: str, reader: BlockingReader, peer_bytes: int, local_bytes: int) -> None:
         self._name = name
@@ -49,9 +54,8 @@ class ThreadedChannel:
         self._local_bytes = local_bytes
         self._lock = threading.Lock()
         self._end_cause: str | None = None
-        self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._work, name=f"baton-read {name}", daemon=True)
-        self.thread.start()
+        self._queue: SimpleQueue[_Job] = SimpleQueue()
+        self._thread: threading.Thread | None = None
 
     def read(self, copies: Copies) -> Future[None]:
         try:
@@ -70,7 +74,7 @@ class ThreadedChannel:
         future.set_running_or_notify_cancel()
         with self._lock:
             if self._end_cause is None:
-                self._queue.put((action, future))
+                self._submit((action, future))
                 return future
         self._fail(future)
         return future
@@ -78,18 +82,46 @@ class ThreadedChannel:
     def close(self) -> None:
         self._end("the channel was closed")
 
+    def wait_released(self, timeout_s: float = 0.0) -> bool:
+        """Returns whether it has been closed and has released its reader, after which no byte can land."""
+        with self._lock:
+            last = self._thread if self._end_cause is not None else None
+        if last is not None:
+            last.join(timeout_s)
+        return last is not None and not last.is_alive()
+
     def _end(self, cause: str) -> None:
         with self._lock:
             if self._end_cause is None:
                 self._end_cause = cause
                 self._reader.interrupt()
-                self._queue.put(None)
+                self._submit(None)
+
+    def _submit(self, job: _Job) -> None:
+        """The caller holds the lock."""
+        self._queue.put(job)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name=f"baton-read {self._name}", daemon=True)
+            self._thread.start()
+
+    def _jobs(self) -> Iterator[_Job]:
+        while True:
+            try:
+                yield self._queue.get(timeout=LINGER_S)
+            except Empty:
+                with self._lock:
+                    if self._queue.empty():
+                        self._thread = None
+                        return
 
     def _fail(self, future: Future[None]) -> None:
         future.set_exception(TransportError(f"cannot read from {self._name}: {self._end_cause}"))
 
     def _work(self) -> None:
-        while (job := self._queue.get()) is not None:
+        for job in self._jobs():
+            if job is None:
+                self._reader.release()
+                return
             action, future = job
             if self._end_cause is not None:
                 self._fail(future)
@@ -103,7 +135,6 @@ class ThreadedChannel:
                 self._fail(future)
             else:
                 future.set_result(None)
-        self._reader.release()
 
 
 class ThreadedTransport(base.Transport):
@@ -129,10 +160,10 @@ class ThreadedTransport(base.Transport):
             channel.close()
         deadline_s = time.monotonic() + CLOSE_TIMEOUT_S
         for channel in self._channels:
-            channel.thread.join(max(0.0, deadline_s - time.monotonic()))
+            channel.wait_released(max(0.0, deadline_s - time.monotonic()))
 
     def may_still_write(self) -> bool:
-        return any(channel.thread.is_alive() for channel in self._channels)
+        return not all(channel.wait_released() for channel in self._channels)
 
     def _decode(self, description: bytes, kind: type[Description]) -> Description:
         try:
@@ -144,7 +175,7 @@ class ThreadedTransport(base.Transport):
         with self._lock:
             if not self._closed:
                 channel = ThreadedChannel(name, reader, peer_bytes, self._local_bytes)
-                self._channels = [*(other for other in self._channels if other.thread.is_alive()), channel]
+                self._channels = [*(other for other in self._channels if not other.wait_released()), channel]
                 return channel
         reader.release()
         raise TransportError("the transport is closed")

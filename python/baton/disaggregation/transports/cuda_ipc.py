@@ -115,6 +115,7 @@ class CudaIpcTransport(ThreadedTransport):
     """KV transfer through CUDA IPC."""
 
     name = "cuda_ipc"
+    keeps_idle_channels = True  # mapping a pool is slow, and a host has few
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         super().__init__(memory, options)

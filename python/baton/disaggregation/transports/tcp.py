@@ -6,20 +6,19 @@ that many pairs of offset and size. The answer is GRANTED followed by the bytes,
 
 import contextlib
 import logging
-import os
 import secrets
+import select
 import selectors
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from baton.disaggregation.transports.base import (
     Access,
@@ -30,11 +29,11 @@ from baton.disaggregation.transports.base import (
     ReadRefused,
     TransportError,
     TransportOptions,
-    split,
     within,
 )
-from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, Extent, ThreadedTransport
-from baton.disaggregation.transports.host_access import host_view, windows
+from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, LINGER_S, Extent, ThreadedTransport
+from baton.disaggregation.transports.host_access import MAX_WINDOW_PIECES, StagingPool
+from baton.disaggregation.transports.tcp_stream import Stream, open_stream, receive_exactly, wait_until_ready
 from baton.utils.net import set_tcp_options
 
 logger = logging.getLogger(__name__)
@@ -45,20 +44,18 @@ GRANTED = b"+"
 REFUSED = b"-"
 COUNT = struct.Struct("<I")
 FIELD = np.dtype("<i8")
-MAX_REQUEST_PIECES = 16384
+MAX_REQUEST_PIECES = MAX_WINDOW_PIECES
 MAX_CONNECTIONS = 1024
 HANDSHAKE_TIMEOUT_S = 3.0
 
 _ACCEPT_RETRY_S = 0.05
-_MAX_CALL_PIECES = os.sysconf("SC_IOV_MAX")
-_MAX_CALL_BYTES = 1 << 30
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 def enter_data_phase(connection: socket.socket) -> None:
     # Without a timeout the kernel moves a whole call's pieces before the thread wants the GIL again.
     connection.settimeout(None)
-    # A host that vanishes sends no reset, and would hold an idle connection's thread for ever.
+    # A host that vanishes sends no reset, and would hold an idle connection for ever.
     set_tcp_options(connection, _KEEPALIVE)
 
 
@@ -66,63 +63,6 @@ def shut_down(connection: socket.socket) -> None:
     """Wakes a thread that is blocked on the connection, which closing it would not."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
-
-
-def receive_exactly(connection: socket.socket, size_bytes: int) -> bytearray:
-    data = bytearray(size_bytes)
-    _receive_all(connection, [memoryview(data)], size_bytes)
-    return data
-
-
-class MemoryStream:
-    """Sends pieces of a memory down a socket, or fills them from it. For one thread's use."""
-
-    def __init__(self, connection: socket.socket, memory: Memory) -> None:
-        self._connection = connection
-        self._staging = memory.staging()
-        if self._staging is None:
-            self._host = host_view(memory)
-
-    def send(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
-        if self._staging is None:
-            for views, size_bytes in self._views(offsets, sizes):
-                _move_all(self._connection.sendmsg, views, size_bytes)
-            return
-        for window, view in windows(self._staging, offsets, sizes):
-            self._staging.download(window)
-            self._connection.sendall(view)
-
-    def receive(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
-        if self._staging is None:
-            for views, size_bytes in self._views(offsets, sizes):
-                _receive_all(self._connection, views, size_bytes)
-            return
-        for window, view in windows(self._staging, offsets, sizes):
-            _receive_all(self._connection, [view], len(view))
-            self._staging.upload(window[:, [1, 0, 2]])
-
-    def _views(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> Iterator[tuple[list[memoryview], int]]:
-        host = self._host
-        for call in split(np.column_stack([offsets, offsets, sizes]), _MAX_CALL_PIECES, _MAX_CALL_BYTES):
-            bounds = zip(call[:, 0].tolist(), (call[:, 0] + call[:, 2]).tolist(), strict=True)
-            yield [host[start:stop] for start, stop in bounds], int(call[:, 2].sum())
-
-
-def _receive_all(connection: socket.socket, views: list[memoryview], size_bytes: int) -> None:
-    _move_all(lambda rest: connection.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0], views, size_bytes)
-
-
-def _move_all(move: Callable[[list[memoryview]], int], views: list[memoryview], left_bytes: int) -> None:
-    """One call moves everything, unless a signal or the end of the connection cuts it short."""
-    while (moved_bytes := move(views)) < left_bytes:
-        if moved_bytes == 0:
-            raise ConnectionError("the peer closed the connection")
-        left_bytes -= moved_bytes
-        first = 0
-        while moved_bytes >= len(views[first]):
-            moved_bytes -= len(views[first])
-            first += 1
-        views = [views[first][moved_bytes:], *views[first + 1 :]]
 
 
 def _listen(host: str) -> socket.socket:
@@ -134,29 +74,38 @@ def _listen(host: str) -> socket.socket:
         raise TransportError(f"the tcp transport cannot listen on {host}: {error}") from error
 
 
-@dataclass
+@dataclass(eq=False)
 class _Client:
-    """A connection's serving thread, and the token that it has presented."""
+    """An accepted connection."""
 
-    thread: threading.Thread
+    connection: socket.socket
+    host: str
+    thread: threading.Thread | None = None  # None while it is idle
     token: bytes | None = None
+    answer: Callable[[], None] | None = None  # serves one request; None until the handshake is over
 
 
 class TcpServer:
-    """Serves reads of a memory to peers that hold a token, with one thread for each connection."""
+    """Serves reads of a memory to peers that hold a token.
 
-    def __init__(self, memory: Memory, bind_host: str) -> None:
-        self._memory = memory
+    A connection has a thread of its own while it asks, so that it can stall no other. One thread watches the idle ones.
+    """
+
+    def __init__(self, pool: StagingPool, bind_host: str) -> None:
+        self._pool = pool
         self._listener = _listen(bind_host)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._grants: dict[bytes, MayRead] = {}
-        self._connections: dict[socket.socket, _Client] = {}
+        self._clients: set[_Client] = set()
         self._closed = threading.Event()
         self._wake_reader, self._wake_writer = socket.socketpair()
-        self._accept_thread = threading.Thread(target=self._accept_until_closed, name="baton-tcp-accept", daemon=True)
-        self._accept_thread.start()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._watcher = threading.Thread(target=self._watch_until_closed, name="baton-tcp-accept", daemon=True)
+        self._watcher.start()
 
     def grant(self, may_read: MayRead) -> bytes:
         token = secrets.token_bytes(TOKEN_BYTES)
@@ -167,79 +116,96 @@ class TcpServer:
     def revoke(self, token: bytes) -> None:
         with self._lock:
             self._grants.pop(token, None)
-            for connection, client in self._connections.items():
+            for client in self._clients:
                 if client.token == token:
-                    shut_down(connection)
+                    shut_down(client.connection)
 
     def close(self) -> None:
-        self._closed.set()
-        self._wake_writer.close()
-        self._accept_thread.join()
         with self._lock:
-            threads = [client.thread for client in self._connections.values()]
-            for connection in self._connections:
-                shut_down(connection)
+            self._closed.set()
+        self._wake_writer.close()
+        self._watcher.join()
+        with self._lock:
+            threads = [client.thread for client in self._clients if client.thread is not None]
+            for client in list(self._clients):
+                shut_down(client.connection)
+                if client.thread is None:
+                    self._drop(client)
         for thread in threads:
             thread.join(CLOSE_TIMEOUT_S)
 
-    def _accept_until_closed(self) -> None:
-        with self._listener, self._wake_reader, selectors.DefaultSelector() as selector:
-            selector.register(self._listener, selectors.EVENT_READ)
-            selector.register(self._wake_reader, selectors.EVENT_READ)
+    def _watch_until_closed(self) -> None:
+        with self._listener, self._wake_reader, self._selector:
             while not self._closed.is_set():
-                selector.select()
-                try:
-                    connection, address = self._listener.accept()
-                except OSError:
-                    # Out of descriptors, say: the listener stays readable, so do not spin on it.
-                    self._closed.wait(_ACCEPT_RETRY_S)
-                else:
-                    self._admit(connection, address[0])
+                for key, _ in self._selector.select():
+                    if key.fileobj is self._listener:
+                        self._accept()
+                    elif key.data is not None:
+                        with self._lock:
+                            self._selector.unregister(key.fileobj)
+                            self._start_thread(key.data)
 
-    def _admit(self, connection: socket.socket, peer: str) -> None:
+    def _accept(self) -> None:
+        try:
+            connection, address = self._listener.accept()
+        except OSError:
+            # Out of descriptors, say: the listener stays readable, so do not spin on it.
+            self._closed.wait(_ACCEPT_RETRY_S)
+            return
         with self._lock:
-            if len(self._connections) >= MAX_CONNECTIONS:
+            if len(self._clients) >= MAX_CONNECTIONS:
                 connection.close()
                 return
-            thread = threading.Thread(target=self._serve, args=(connection, peer), name="baton-tcp-serve", daemon=True)
-            self._connections[connection] = _Client(thread)
-            thread.start()
+            self._clients.add(client := _Client(connection, address[0]))
+            self._start_thread(client)
 
-    def _serve(self, connection: socket.socket, peer: str) -> None:
+    def _start_thread(self, client: _Client) -> None:
+        client.thread = threading.Thread(target=self._serve, args=(client,), name="baton-tcp-serve", daemon=True)
+        client.thread.start()
+
+    def _drop(self, client: _Client) -> None:
+        self._clients.remove(client)
+        client.connection.close()
+
+    def _serve(self, client: _Client) -> None:
+        is_idle = False
         try:
-            may_read = self._welcome(connection)
-            stream = MemoryStream(connection, self._memory)
-            while True:
-                self._answer(connection, stream, may_read)
+            client.answer = client.answer or self._welcome(client)
+            while wait_until_ready(client.connection, select.POLLIN, LINGER_S):
+                client.answer()
+            is_idle = True
         except TransportError as error:
-            logger.warning("Dropped a tcp connection from %s: %s", peer, error)
+            logger.warning("Dropped a tcp connection from %s: %s", client.host, error)
         except OSError as error:
-            logger.debug("A tcp connection from %s ended: %s", peer, error)
+            logger.debug("A tcp connection from %s ended: %s", client.host, error)
         except Exception:
-            logger.exception("Cannot serve reads to %s", peer)
-        finally:
-            with self._lock:
-                del self._connections[connection]
-                connection.close()
+            logger.exception("Cannot serve reads to %s", client.host)
+        with self._lock:
+            client.thread = None
+            if is_idle and not self._closed.is_set():
+                self._selector.register(client.connection, selectors.EVENT_READ, client)
+            else:
+                self._drop(client)
 
-    def _welcome(self, connection: socket.socket) -> MayRead:
+    def _welcome(self, client: _Client) -> Callable[[], None]:
+        connection = client.connection
         connection.settimeout(HANDSHAKE_TIMEOUT_S)
         token = bytes(receive_exactly(connection, TOKEN_BYTES))
         with self._lock:
             if (may_read := self._grants.get(token)) is None:
                 raise TransportError("it did not open with the token of an open share")
-            self._connections[connection].token = token
+            client.token = token
         connection.sendall(WELCOME)
         enter_data_phase(connection)
-        return may_read
+        return partial(self._answer, connection, open_stream(connection, self._pool), may_read)
 
-    def _answer(self, connection: socket.socket, stream: MemoryStream, may_read: MayRead) -> None:
+    def _answer(self, connection: socket.socket, stream: Stream, may_read: MayRead) -> None:
         (count,) = COUNT.unpack(receive_exactly(connection, COUNT.size))
         if not 0 < count <= MAX_REQUEST_PIECES:
             raise TransportError(f"it asked for {count} pieces")
         body = receive_exactly(connection, count * 2 * FIELD.itemsize)
         offsets, sizes = np.frombuffer(body, FIELD).reshape(count, 2).T
-        if within(offsets, sizes, self._memory.size_bytes) and may_read(offsets, sizes):
+        if within(offsets, sizes, self._pool.memory.size_bytes) and may_read(offsets, sizes):
             connection.sendall(GRANTED)
             stream.send(offsets, sizes)
         else:
@@ -261,21 +227,21 @@ class TcpTransport(ThreadedTransport):
 
     def __init__(self, memory: Memory, options: TransportOptions) -> None:
         super().__init__(memory, options)
-        self._memory = memory
-        self._server = TcpServer(memory, options.bind_host) if options.serve else None
+        self._pool = StagingPool(memory)
+        self._server = TcpServer(self._pool, options.bind_host) if options.serve else None
 
     def share(self, may_read: MayRead) -> Access:
         if self._server is None:
             return Access(b"")
         token = self._server.grant(may_read)
-        description = TcpDescription(self._server.port, token, self._memory.size_bytes)
+        description = TcpDescription(self._server.port, token, self._local_bytes)
         return Access(msgspec.msgpack.encode(description), partial(self._server.revoke, token))
 
     def connect(self, host: str, description: bytes) -> Channel:
         peer = self._decode(description, TcpDescription)
         name = f"{host}:{peer.port} over tcp"
         try:
-            reader = _TcpReader(host, peer, self._memory)
+            reader = _TcpReader(host, peer, self._pool)
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"cannot connect to {name}: {error}") from error
         return self._open(name, reader, peer.size_bytes)
@@ -289,14 +255,14 @@ class TcpTransport(ThreadedTransport):
 class _TcpReader:
     """Reads from one peer over TCP. Bytes land only inside `read`, so a read that has returned is fenced."""
 
-    def __init__(self, host: str, peer: TcpDescription, memory: Memory) -> None:
+    def __init__(self, host: str, peer: TcpDescription, pool: StagingPool) -> None:
         self._connection = socket.create_connection((host, peer.port), HANDSHAKE_TIMEOUT_S)
         try:
             self._connection.sendall(peer.token)
             if receive_exactly(self._connection, len(WELCOME)) != WELCOME:
                 raise ConnectionError("the peer speaks another protocol")
             enter_data_phase(self._connection)
-            self._stream = MemoryStream(self._connection, memory)
+            self._stream = open_stream(self._connection, pool)
         except BaseException:
             self._connection.close()
             raise
@@ -315,5 +281,5 @@ class _TcpReader:
 
     def release(self) -> None:
         self._connection.close()
-        # Frees the staging area even while the caller keeps the closed channel.
+        # Lets the pool be freed even while the caller keeps the closed channel.
         del self._stream

@@ -10,7 +10,7 @@ from baton_kernel import load_kernel
 
 CopyPieces = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], None]
 
-# Each connection has this much pinned memory, and as much on the device.
+# Each staging buffer has this much pinned memory, and as much on the device.
 STAGING_BYTES = 8 << 20
 
 
@@ -46,7 +46,7 @@ class TensorMemory:
 
 
 class Copier:
-    """Runs the copy kernel on a side CUDA stream, beside the model's steps. It is for one thread's use."""
+    """Runs the copy kernel on a side CUDA stream, beside the model's steps. It is for one thread at a time."""
 
     def __init__(self, device: torch.device, kernel: CopyPieces) -> None:
         self.on_side_stream = gpu_of(device).side_stream().run
