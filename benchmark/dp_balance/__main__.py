@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--loads", type=float, nargs="+", default=[0.3, 0.6, 0.8, 1, 2], help="shares of what the GPUs could compute"
     )
-    parser.add_argument("--host-steps", type=int, default=256, help="decode steps that are timed for each batch size")
+    parser.add_argument("--host-steps", type=int, default=64, help="decode steps that are timed for each worker")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first run")
     options = parser.parse_args()
     if not all(value > 0 for value in (options.prompts, options.runs, options.host_steps, *options.loads)):
@@ -86,8 +86,8 @@ def main() -> None:
     results = {"rows": [row for pair in pairs for row in pair], "ratios": [ratios(*pair) for pair in pairs]}
     print_table("Simulated prefill; lost is the average rank's wait for the slowest", results["rows"])
     print_table("Baton over round-robin", results["ratios"])
-    results["host"] = [host.measure(requests, options.host_steps) for requests in (64, 256)]
-    print_table(f"The engine's real CPU time for a decode step of {cost_model.RANKS} DP ranks", results["host"])
+    results["host"] = [host.measure(ranks, 128, options.host_steps) for ranks in (8, 32, 72, 144)]
+    print_table("The engine's real CPU time for a decode step, and for placing a request", results["host"])
     if options.json:
         write_json(options.json, results)
 

@@ -32,6 +32,15 @@ def test_the_tiny_load_is_timed_with_and_without_hashing(tmp_path):
 
 
 @pytest.mark.stage("integration")
+def test_balanced_experts_meet_the_target_wherever_a_placement_can(tmp_path):
+    subprocess.run(command("experts", "--tiny", "--json", tmp_path / "results.json"), cwd=ROOT, check=True)
+    rows = json.loads((tmp_path / "results.json").read_text())["synthetic"]
+    assert {row["ranks"] for row in rows} == {32, 64, 72, 144}
+    for row in rows:
+        assert row["bound"] <= row["after"] <= max(1.15, 1.05 * row["bound"]) < row["before"]
+
+
+@pytest.mark.stage("integration")
 def test_the_tiny_offline_run_reports_every_part(tmp_path):
     peer, output = tmp_path / "peer.json", tmp_path / "results.json"
     peer.write_text('A line of its log\n{"prefill_128_ms": 10.0, "offline_tok_s": 100.0}\n')

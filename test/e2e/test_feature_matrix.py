@@ -26,7 +26,7 @@ KINDS = {
     "deepseek_v4": {"window", "compressed"},
     "gpt_oss": {"window"},
 }
-FEATURES = ALWAYS.union(*KINDS.values(), {"TP", "PP", "DP attention", "4 bits"})
+FEATURES = ALWAYS.union(*KINDS.values(), {"TP", "PP", "DP attention", "4 bits", "EPLB"})
 
 PATTERN = "[a-p]{20}-[0-9]{6}"
 END, NEW_TOKENS, CHUNK = 274, 30, 16
@@ -48,8 +48,9 @@ class Case:
 
     @property
     def features(self):
-        tp, dp, pp = (self.decode.get(size, 1) for size in ("tp", "attn_dp_size", "pp"))
-        parallel = {name for name, is_on in {"TP": tp > dp, "DP attention": dp > 1, "PP": pp > 1}.items() if is_on}
+        tp, dp, pp, ep = (self.decode.get(size, 1) for size in ("tp", "attn_dp_size", "pp", "ep"))
+        switches = {"TP": tp > dp, "DP attention": dp > 1, "PP": pp > 1, "EPLB": ep > 1}
+        parallel = {name for name, is_on in switches.items() if is_on}
         kinds = KINDS[self.family] | KINDS.get(self.draft, set())
         return ALWAYS | parallel | kinds | ({"4 bits"} if self.format else set())
 
@@ -59,7 +60,7 @@ CASES = [
     Case("gemma3", "deepseek_v3", {"tp": 4, "attn_dp_size": 2}, {"pp": 2}, prefill_drafts=True),
     Case("qwen3_next", "gemma3", {"tp": 2, "pp": 2}),
     Case("qwen3_next", "deepseek_v3", {}),
-    Case("deepseek_v3", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
+    Case("deepseek_v3", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2, "ep": 2}, {"tp": 2}, prefill_drafts=True),
     Case("glm_moe_dsa", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
     Case("deepseek_v4", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"pp": 2}, prefill_drafts=True),
     Case("deepseek_v4", "glm_moe_dsa", {"tp": 2, "attn_dp_size": 2, "ep": 2}, format="fp8-fp4-experts"),
@@ -100,6 +101,8 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
     tiers["hicache_storage_backend_extra_config"] = json.dumps({"file_storage_path": str(tmp_path)})
     tiers["enable_pd_role_switch"] = True
     decode_flags = pool | drafting | case.decode | {"enable_hisparse": case.has_hisparse or None}
+    if "EPLB" in case.features:
+        decode_flags |= {"enable_eplb": True, "ep_num_redundant_experts": 2, "eplb_rebalance_num_iterations": 8}
     workers = Worker(model, "prefill", **prefill_flags, **tiers), Worker(model, "decode", **decode_flags, **tiers)
     with running(*workers, timeout_s=400) as (prefill, decode):
         for turn in range(3):
@@ -118,6 +121,7 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
         assert decode.metric("baton:prefetched_tokens_total", source="host") > 0
         assert prefill.metric("sglang:cached_tokens_total", cache_source="storage") > 0
         assert ("HiSparse" in decode.log) == case.has_hisparse
+        assert ("Rebalanced" in decode.log) == ("EPLB" in case.features)
         assert decode.metric("baton:accepted_drafts_total") > 10
         assert all(decode.metric("baton:steps_total", dp_rank=rank) for rank in "01" if "DP attention" in case.features)
         check_streams_move(prefill, decode, prompts, expected)

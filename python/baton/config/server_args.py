@@ -27,6 +27,7 @@ from baton.utils.net import bare_host, canonical_host
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
 _RANKS, _DRAFTS, _TIERS = "Parallelism", "Speculation", "Cache tiers"
+_MAX_RUNNING = 16_384  # on one DP rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +109,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """fraction of the device's memory for the weights and the KV cache; 0.9 on a GPU if unset"""
     max_total_tokens: int | None = flag(None, _MEMORY, minimum=4)
     """maximum size of the KV cache, in tokens"""
-    max_running_requests: int = flag(256, _MEMORY, minimum=1, maximum=16_384)
-    """maximum number of requests in a batch; each of a request's n samples counts"""
+    max_running_requests: int | None = flag(None, _MEMORY, minimum=1)
+    """maximum number of requests in a batch, where each of n samples counts; if unset 256, or 32 an attention group"""
     max_queued_requests: int = flag(65_536, _MEMORY, minimum=1)
     """maximum number of waiting requests, beyond which new ones get 503; each of n samples counts"""
     enable_priority_scheduling: bool = flag(False, _MEMORY)
@@ -300,6 +301,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
                 yield f"{name} {size} does not divide {whole}, which is {total}; use one of {sizes}."
         if self.moe_a2a_backend == "deepep" and self.ep_size not in (1, self.tp_size):
             yield f"--moe-a2a-backend deepep spreads experts over all ranks of --tp; use --ep {self.tp_size}."
+        if self.requests_per_dp_rank > _MAX_RUNNING:
+            yield f"--max-running-requests must be at most {_MAX_RUNNING} for each attention group of --dp."
         if self.node_rank >= self.nnodes:
             yield f"--node-rank must be below --nnodes, which is {self.nnodes}."
 
@@ -347,6 +350,18 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         dp, replicas = (self.dp_size, 1) if self.enable_dp_attention else (self.attn_dp_size, self.dp_size)
         ep = self.tp_size if self.moe_a2a_backend == "deepep" else self.ep_size
         return Topology(self.tp_size, self.pp_size, dp, ep, replicas)
+
+    def per_dp_rank(self, setting: int | None, default: int) -> int:
+        """A limit's part for one DP rank. Attention groups share a stage's limits; replicas each have their own.
+
+        A default is for a node's worth of groups, and grows with any more.
+        """
+        groups = self.topology.dp
+        return default // min(groups, 8) if setting is None else max(1, setting // groups)
+
+    @property
+    def requests_per_dp_rank(self) -> int:
+        return self.per_dp_rank(self.max_running_requests, 256)
 
     @property
     def counts_experts(self) -> bool:

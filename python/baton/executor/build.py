@@ -138,7 +138,7 @@ class ExecutorBuilder:
 
     def announce(self) -> dict[str, str | int]:
         """Logs what was chosen for the flags that may be left to Baton, and returns it by flag."""
-        device, types, layout = self._platform.device, self._types, self._layout
+        args, device, types, layout = self._args, self._platform.device, self._types, self._layout
         blocks, attention = self.scheduler_config.capacity_blocks, self._attention.name
         place = device if self._platform.is_gpu else f"{torch.get_num_threads()} CPU threads"
         logger.info(
@@ -161,6 +161,7 @@ class ExecutorBuilder:
             "kv_cache_dtype": "fp8_e4m3" if types.pages.itemsize == 1 else _name(types.pages),
             "attention_backend": attention,
             "page_size": layout.page_size,
+            "max_running_requests": args.max_running_requests or args.requests_per_dp_rank * args.topology.dp,
         }
 
     def _allocate(self, config: SchedulerConfig, is_trial: bool = False) -> CacheBinder:
@@ -281,7 +282,7 @@ def _build_context(
             device=device,
             kernels=kernels,
             fp8_experts=quant.takes_fp8_tokens,
-            decode_tokens=_per_dp_rank(args.max_running_requests, mesh) * (1 + args.max_drafts),
+            decode_tokens=args.requests_per_dp_rank * (1 + args.max_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
     unquantized = PackedMethod(kernels=kernels) if own_kind == "cpp" else UNQUANTIZED
@@ -311,20 +312,15 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
     return CacheTypes(dtype, pages, getattr(torch, args.mamba_ssm_dtype))
 
 
-def _per_dp_rank(setting: int, mesh: Mesh) -> int:
-    """A limit's part for one DP rank. Attention groups share a stage's limits; replicas each have their own."""
-    return max(1, setting // mesh.topology.dp)
-
-
 def _divide_memory(
     args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh, hisparse: Placement | None = None
 ) -> tuple[SchedulerConfig, int]:
     """Returns the scheduler's limits, and the most tokens in a piecewise graph. All ranks get the same."""
     config, device, topology = context.config, context.parameters.device, mesh.topology
     on_gpu, step_tokens = platform_of(device).is_gpu, context.dispatcher.max_tokens
-    chunk = args.chunked_prefill_size or (8192 if on_gpu else 1024)
-    chunk = context.context_length if chunk < 0 else _per_dp_rank(chunk, mesh)
-    rows = _per_dp_rank(args.max_running_requests, mesh)
+    chunk = args.per_dp_rank(args.chunked_prefill_size, 8192 if on_gpu else 1024)
+    chunk = context.context_length if args.chunked_prefill_size == -1 else chunk
+    rows = args.requests_per_dp_rank
     # Ranks that share a device must all have loaded before any counts what is free.
     mesh.world.all_reduce_min(0, device)
     piecewise = mesh.world.all_reduce_min(piecewise_tokens(args, context, layout, chunk, rows), device)

@@ -11,7 +11,7 @@ from baton.utils.net import http_url
 from support.netns import hosts
 from support.oracle import oracle_for, random_prompt
 from support.servers import Worker, greedy, wait_until
-from support.topologies import check_hand_offs, hand_off
+from support.topologies import check_hand_offs, dp_attention, hand_off
 
 pytestmark = pytest.mark.stage("integration")
 
@@ -82,6 +82,16 @@ def test_decode_reads_from_both_nodes_and_sigterm_drains_them(site, model, topol
     assert [node.process.wait(10) for node in (first, second)] == [0, 0]
     assert not first.family() and not second.family()
     assert " ERROR" not in first.log + second.log
+
+
+def test_experts_move_between_nodes_in_mid_stream(site, checkpoint):
+    model, prompt = checkpoint("deepseek_v3"), random_prompt(9)
+    flags = dp_attention(2, 2, ep=2, ep_num_redundant_experts=2, enable_eplb=True, eplb_rebalance_num_iterations=4)
+    first, second = (site.node(number, "decode", model=model, **flags) for number in range(2))
+    wait_for(first, second)
+    earlier = first.log.count("Rebalanced")
+    oracle_for(model).check_result(prompt, first.generate(greedy(prompt, 40)), 40)
+    assert first.log.count("Rebalanced") > earlier and " ERROR" not in first.log + second.log
 
 
 def test_a_node_with_other_settings_is_told_which_and_the_right_one_may_still_come(site, model):

@@ -36,3 +36,12 @@ def test_an_idle_attention_group_runs_its_part_of_the_lm_head(new_host, checkpoi
     with running(Worker(model, **dp_attention(2, 2), env=host.environment(), **SMALL), timeout_s=600) as worker:
         # The model is dense, so only the head has collectives: on both ranks, in each of two decode steps.
         assert collectives_in_a_request(worker, host, model)["all_to_all_single"] == 4
+
+
+def test_experts_move_under_captured_graphs(new_host, checkpoint):
+    host, model, prompt = new_host(gpus=2), checkpoint("qwen3_moe"), random_prompt(4)
+    flags = dp_attention(2, 2, ep=2, ep_num_redundant_experts=2, enable_eplb=True, eplb_rebalance_num_iterations=2)
+    with running(Worker(model, **flags, env=host.environment(), **SMALL), timeout_s=600) as worker:
+        oracle_for(model).check_result(prompt, worker.generate(greedy(prompt, 8)), 8, 2e-3)
+        assert "Rebalanced" in worker.log and worker.metric("baton:graph_steps_total") >= 7
+        worker.assert_clean()

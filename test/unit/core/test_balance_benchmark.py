@@ -24,4 +24,4 @@ def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
     assert ours["lost_s"] <= baseline["lost_s"] / 3
     for ratios in results["ratios"]:
         assert ratios["tokens_per_s"] > 0.99 and max(ratios["ttft_mean_ms"], ratios["ttft_p99_ms"]) < 1.01
-    assert [row["requests_per_rank"] for row in results["host"]] == [64, 256]
+    assert [row["ranks"] for row in results["host"]] == [8, 32, 72, 144]

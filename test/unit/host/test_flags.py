@@ -396,6 +396,24 @@ def test_one_start_reports_every_wrong_flag_and_no_other(seed, config):
     assert parse() == ServerArgs(model_path="m")
 
 
+@pytest.mark.parametrize(
+    ("line", "requests"),
+    [
+        ("", 256),
+        ("--dp 16", 256),
+        ("--tp 8 --dp 8 --enable-dp-attention", 32),
+        ("--tp 144 --dp 144 --enable-dp-attention", 32),
+        ("--tp 144 --dp 144 --enable-dp-attention --max-running-requests 18432", 128),
+    ],
+)
+def test_a_dp_rank_of_a_wide_worker_keeps_a_useful_share_of_the_requests(line, requests):
+    assert parse(line).requests_per_dp_rank == requests
+
+
+def test_one_dp_rank_runs_a_bounded_number_of_requests():
+    assert "at most 16384" in refusal(parse, "--max-running-requests 16385")
+
+
 def test_wrong_variables_are_reported_with_the_flags(monkeypatch):
     names = {PD + "SAMPLING_MASK_MAX_TOKENS": "1", PD + "NIXL_BACKEND": "GDS", "SGLANG_RETURN_ORIGINAL_LOGPROB": "2"}
     for name, value in names.items():
