@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -65,13 +65,11 @@ class DeepEPNormal(Dispatcher):
         )
 
         def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
-            results: tuple[Tensor, None, Any]
-            results = self._buffer.combine(y.contiguous(), handle, async_finish=meanwhile is not None)
-            out, _, finished = results
+            out, _, finished = self._buffer.combine(y.contiguous(), handle, async_finish=meanwhile is not None)
             if meanwhile is not None:
                 meanwhile()
                 finished.current_stream_wait()
-            return out
+            return cast(Tensor, out)
 
         return Dispatched(_tokens(arrived), ids, weights, combine)
 
