@@ -33,6 +33,9 @@ def check_references(rank):
     assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
     rows = sorted([*scheduler.free_rows, *scheduler.withheld_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
+    prefilling = {request for request in scheduler.running if request.computed < request.length - 1}
+    context = sum(request.length for request in scheduler.running if not request.is_for_peer)
+    assert (set(scheduler.prefilling), scheduler.context_tokens) == (prefilling, context), "a running total has drifted"
 
 
 def _check_pool(pool, holders):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from baton.core.arithmetic import cdiv
 from baton.core.config import SchedulerConfig, common_cost_budget, prefill_cost
-from baton.core.engine_core import EngineCore, PlacementCost
+from baton.core.engine_core import EngineCore
 from baton.core.handoff.events import Outbox, PeerEvent, ReadDone, Received
 from baton.core.handoff.protocol import Ask, Cancel, Message, Paused, Want
 from baton.core.kv_cache.events import CacheEvent
@@ -260,9 +260,9 @@ class DataParallelController:
         if dp_rank is not None and dp_rank < len(self.ranks):
             return self.ranks[dp_rank]
 
-        def cost_of(rank: EngineCore) -> PlacementCost:
-            own = rank.placement_cost(prompt, salt, source)
-            # Ranks in lockstep all wait for the steps in flight, whichever of them has the work.
-            return own._replace(cost=own.cost + rank.cost_in_flight) if self._in_lockstep == 1 else own
-
-        return min(self.ranks, key=cost_of)
+        costs = [rank.placement_cost(prompt, salt, source) for rank in self.ranks]
+        if self._in_lockstep == 1:  # ranks in lockstep all wait for the steps in flight, whichever has the work
+            costs = [own._replace(cost=own.cost + r.cost_in_flight) for own, r in zip(costs, self.ranks, strict=True)]
+        order = sorted(range(len(costs)), key=costs.__getitem__)
+        best = [self.ranks[number] for number in order if costs[number].rows_short == costs[order[0]].rows_short]
+        return next((rank for rank in best if rank.has_blocks_for(prompt, salt, source)), best[0])

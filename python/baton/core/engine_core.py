@@ -14,6 +14,7 @@ from baton.core.handoff.protocol import Ask, Cancel, LeaseMessage, Paused, Proto
 from baton.core.handoff.receiver import KVReceiver
 from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
+from baton.core.kv_cache.radix_cache import TreeNode
 from baton.core.kv_cache.tier_calls import TierCalls, TierDone
 from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Suspend, Weights
 from baton.core.plan import Plan, StepResult
@@ -31,7 +32,6 @@ class PlacementCost(NamedTuple):
     """What a DP rank would have to do with one more request. Less is better, field by field."""
 
     rows_short: int  # the samples that would wait for a row
-    lacks_blocks: bool
     cost: float  # of the prompts to compute, and the tokens that replies will attend to
 
 
@@ -90,23 +90,28 @@ class EngineCore:
     @property
     def cost_in_flight(self) -> float:
         """The estimated cost of the prompt tokens that are planned and not yet computed."""
-        prompts = (r for r in self.scheduler.running if r.computed < r.prefix_length)
+        prompts = (r for r in self.scheduler.prefilling if r.computed < r.prefix_length)
         return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
     def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
-        scheduler, cache, limit = self.scheduler, self.scheduler.cache, len(prompt) - 1
-        path = cache.radix.path(self.receiver.namespace(source, salt), Tokens(prompt), limit)
-        cached = cache.radix.reach(path, limit)
-        on_device = cache.layout.resumable_pages(cache.radix.present(path, on_host_too=False), limit)
-        context = sum(totals.reply_tokens for totals in scheduler.totals.values())
-        context += sum(request.length for request in scheduler.running if not request.is_for_peer)
-        queued = scheduler.totals[Stage.QUEUED]
-        spare = cache.pool.available - scheduler.headroom_blocks() - queued.blocks - queued.headroom_blocks
+        scheduler, path = self.scheduler, self._path(prompt, salt, source)
+        cached = scheduler.cache.radix.reach(path, len(prompt) - 1) if path else 0
+        context = scheduler.context_tokens + sum([totals.reply_tokens for totals in scheduler.totals.values()])
         return PlacementCost(
             rows_short=max(0, self._open_samples + 1 - scheduler.config.max_running),
-            lacks_blocks=cache.blocks_for(len(prompt)) - on_device > spare,
             cost=scheduler.backlog + prefill_cost(cached, len(prompt), scheduler.config) + context,
         )
+
+    def has_blocks_for(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> bool:
+        """Whether a prompt would fit beside the requests that are here, with their headroom."""
+        cache, queued = self.scheduler.cache, self.scheduler.totals[Stage.QUEUED]
+        present = cache.radix.present(self._path(prompt, salt, source), on_host_too=False)
+        needed = cache.blocks_for(len(prompt)) - cache.layout.resumable_pages(present, len(prompt) - 1)
+        spare = cache.pool.available - queued.blocks - queued.headroom_blocks - needed
+        return spare >= 0 and spare >= self.scheduler.headroom_blocks()  # only the latter looks at every stream
+
+    def _path(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None) -> list[TreeNode]:
+        return self.scheduler.cache.radix.path(self.receiver.namespace(source, salt), Tokens(prompt), len(prompt) - 1)
 
     def tick(self, now_s: float) -> None:
         self.scheduler.tick(now_s)

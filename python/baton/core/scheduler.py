@@ -121,6 +121,9 @@ class Scheduler:
         self.holding_queues = self.running, self.ready, self.fetching, self.held
         self.totals = dict.fromkeys((*EMPTY_HANDED, *WAITING_HOLDERS), Totals())
         self.fetching_from: dict[str, Totals] = {}  # by peer, also of those that prefetch first
+        # Kept as they change, so that placing a request or reporting a load need not look at every stream.
+        self.prefilling: dict[Request, None] = {}  # the running requests that have more than one token to compute
+        self.context_tokens = 0  # those of the running requests that are replies
         self.tpots_s: dict[Request, float] = {}  # of the streams that decode, and have a target
         self.in_flight: deque[tuple[Plan, list[Request]]] = deque()
         self.free_rows = list(reversed(range(config.max_running)))
@@ -150,7 +153,7 @@ class Scheduler:
         queued = self.totals[Stage.QUEUED]
         begun = sum(
             prefill_cost(r.scheduled, r.schedulable_length, self.config)
-            for r in self.running
+            for r in self.prefilling
             if r.scheduled < r.length - 1
         )
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
@@ -158,7 +161,7 @@ class Scheduler:
     @property
     def uncomputed_cost(self) -> float:
         """Like `backlog`, but with the prompts that are in flight or wait for their prefix."""
-        begun = sum(prefill_cost(r.computed, r.length, self.config) for r in self.running if r.computed < r.length - 1)
+        begun = sum(prefill_cost(r.computed, r.length, self.config) for r in self.prefilling)
         waiting = (self.totals[stage] for stage in (Stage.QUEUED, Stage.PREFETCHING))
         return begun + sum(cost_of_prompts(each.computed_tokens, each.squared_tokens, self.config) for each in waiting)
 
@@ -618,6 +621,8 @@ class Scheduler:
     def advance(self, request: Request, computed: int) -> None:
         """Records progress through a request's input, and shares it with all who wait for it."""
         request.computed = computed
+        if computed >= request.length - 1:
+            self.prefilling.pop(request, None)
         self.cache.publish(request.namespace, request.tokens, request.table, computed)
         self.prefetcher.advance(request)
         if request.is_for_peer:
@@ -682,6 +687,7 @@ class Scheduler:
         for kept, token in enumerate(tokens, 1):
             request.tokens.reply.append(token)
             request.length += 1
+            self.context_tokens += 1
             may_stop = generated + kept > request.params.min_new_tokens or request.params.grammar is not None
             if token in request.params.stop_token_ids and may_stop:
                 finish = self._finish_of(request, FinishReason.STOP, token)
@@ -811,6 +817,10 @@ class Scheduler:
             self.queued.add(request)
         elif stage in self._queues and not _prefetches_first(request):
             self._queues[stage].add(request)
+        if stage is Stage.RUNNING:
+            self.context_tokens += 0 if request.is_for_peer else request.length
+            if request.computed < request.length - 1:
+                self.prefilling[request] = None
         if stage in self.totals:
             self._counted[request] = part = self._part_of(request)
             self.totals[stage] = self.totals[stage].plus(part)
@@ -829,6 +839,9 @@ class Scheduler:
             self.queued.remove(request)
         elif stage in self._queues and not _prefetches_first(request):
             self._queues[stage].remove(request)
+        if stage is Stage.RUNNING:
+            self.context_tokens -= 0 if request.is_for_peer else request.length
+            self.prefilling.pop(request, None)
         if (part := self._counted.pop(request, None)) is not None:
             self.totals[stage] = self.totals[stage].minus(part)
             if stage is Stage.FETCHING or _prefetches_first(request):
