@@ -194,8 +194,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """DeepEP's mode; auto uses low_latency for small batches and normal for the rest"""
     ep_num_redundant_experts: int = flag(0, _RANKS, minimum=0, maximum=4096)
     """slots for replicas of experts in each MoE layer; --ep must divide the experts and these together"""
-    ep_dispatch_algorithm: str = flag("dynamic", _RANKS, choices=("dynamic", "static"))
-    """which replica of an expert a token takes: each in turn (dynamic), or one for each attention group (static)"""
+    ep_dispatch_algorithm: str = flag("dynamic", _RANKS, choices=("dynamic",))
+    """the tokens of a step take an expert's replicas in turn; SGLang's static and lp do the same here"""
     init_expert_location: str = flag("trivial", _RANKS)
     """where experts start: trivial, or a JSON object or file with a physical_to_logical_map or a logical_count"""
     enable_eplb: bool = flag(False, _RANKS)

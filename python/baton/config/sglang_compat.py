@@ -48,7 +48,9 @@ OTHER_VALUES = SHARED_VALUES | {
     "device": OtherValues("Baton runs only on CPUs and NVIDIA GPUs"),
     "attention_backend": OtherValues("Baton has no such kernels", dict.fromkeys((*_OTHER_KERNELS, *_SPARSE_KERNELS))),
     "moe_a2a_backend": OtherValues("Baton has no such dispatcher", dict.fromkeys(_OTHER_DISPATCHERS, "deepep")),
-    "ep_dispatch_algorithm": OtherValues("Baton always takes the experts that the router chose", {"lp": "dynamic"}),
+    "ep_dispatch_algorithm": OtherValues(
+        "Baton always takes the experts that the router chose", dict.fromkeys(("static", "lp"), "dynamic")
+    ),
     "expert_distribution_recorder_mode": OtherValues("Baton records only sums", {"stat_approx": "stat"}),
     "speculative_algorithm": OtherValues("Baton has no such drafter"),
     "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),

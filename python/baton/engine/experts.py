@@ -33,6 +33,7 @@ class ExpertBalancer:
         self._recent: Loads = np.zeros((layers, experts), np.int64)  # since the last rebalance
         self._recorded: Loads = np.zeros_like(self._recent)
         self._is_recording = False
+        self._told: set[tuple[int, str]] = set()  # the layers that could not move, and why
 
     async def handle(self, request: RecordExperts | DumpExperts) -> None:
         await self._gather()
@@ -66,8 +67,10 @@ class ExpertBalancer:
             try:
                 await self._on_ranks(MoveExperts(layer, placement))
             except RequestError as error:
-                logger.warning("The experts of layer %d stay where they are: %s", layer, error.message)
-                break
+                if (layer, error.message) not in self._told:
+                    self._told.add((layer, error.message))
+                    logger.warning("The experts of layer %d stay where they are: %s", layer, error.message)
+                continue
             self._placements[layer], moved = placement, moved + 1
             if moved % self._args.eplb_rebalance_layers_per_chunk == 0:
                 await _after_steps(loop, 1, or_idle=True)

@@ -88,8 +88,9 @@ class ExecutorBuilder:
         if args.maps_experts:
             redundant, ranks = args.ep_num_redundant_experts, args.topology.ep
             placements = initial_placements(args.init_expert_location, config, redundant, ranks)
-            is_dynamic = args.ep_dispatch_algorithm == "dynamic"
-            maps = ExpertMaps(placements, mesh, is_dynamic, args.counts_experts, platform.device)
+            maps = ExpertMaps(placements, mesh, args.counts_experts, platform.device)
+            if args.enable_eplb:
+                maps.connect()
             context = replace(context, expert_maps=maps)
         self._types = types = _cache_types(args, dtype)
         if (draft := plan_draft(args, context, folder, types, mesh)) is not None:

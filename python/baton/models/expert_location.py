@@ -1,6 +1,7 @@
 """The placement of experts with which a worker starts, from `--init-expert-location`. It imports no torch."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,7 @@ def _read(location: str) -> tuple[str, NDArray[np.int64]]:
     if location.endswith(".pt"):
         raise ValueError(f'a .pt file is a pickle, which Baton does not read; save {{"{_COUNTS}": [...]}} as JSON')
     try:
-        found = json.loads(location if location.lstrip().startswith("{") else _content(Path(location).expanduser()))
+        found = json.loads(location if location.lstrip().startswith("{") else _content(location))
     except OSError as error:
         raise ValueError(f"the file cannot be read ({error.strerror})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
@@ -57,12 +58,13 @@ def _read(location: str) -> tuple[str, NDArray[np.int64]]:
         table = np.array(found[key])
     except ValueError:
         raise ValueError(f"the rows of {key} differ in length") from None
-    if table.dtype.kind not in ("i" if key == _MAP else "if") or not ((table >= 0) & (table < 2**50)).all():
+    if table.dtype.kind not in "if" or not ((table >= 0) & (table < 2**50) & (table == table.round())).all():
         raise ValueError(f"{key} must hold whole numbers from 0 to 2^50")
     return key, table.astype(np.int64)
 
 
-def _content(file: Path) -> bytes:
+def _content(path: str) -> bytes:
+    file = Path(os.path.expanduser(path))  # noqa: PTH111, since Path's own fails on an unknown user
     with file.open("rb") as opened:
         if len(content := opened.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
             raise ValueError(f"the file has more than {_MAX_FILE_BYTES >> 20} MiB")

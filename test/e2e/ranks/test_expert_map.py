@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from baton import Engine
 from baton.utils.errors import RequestError, StartupError
@@ -16,6 +17,7 @@ from support.quantized import quantize
 from support.servers import Worker, greedy, in_parallel, running, wait_until, with_doubles
 from support.stages import QUICK_INTEGRATION, in_integration, require
 from support.topologies import Fleet, check_hand_offs, dp_attention
+from support.trainer import Trainer
 from support.variants import as_fp8
 
 pytestmark = QUICK_INTEGRATION
@@ -73,6 +75,13 @@ def test_replies_are_exact_across_rebalances(checkpoint, tmp_path, case):
 
 
 @integration
+def test_experts_move_whose_parts_begin_in_the_middle_of_a_block(checkpoint, tmp_path):
+    model, twin = as_fp8(checkpoint("qwen3_moe", moe_intermediate_size=384, hidden_size=128), tmp_path, (128, 128))
+    with running(Worker(model, tp=4, ep=2, ep_num_redundant_experts=2, **EPLB), timeout_s=240) as worker:
+        check_replies_across_rebalances(worker, twin)
+
+
+@integration
 @pytest.mark.timeout(900)  # Triton's interpreter
 def test_graphs_that_were_captured_before_a_move_serve_after_it(checkpoint):
     require("triton")
@@ -125,6 +134,21 @@ def test_new_weights_fill_the_slots_where_experts_have_moved(checkpoint, family)
             assert decode.post(route, body).ok
         check_hand_offs(prefill, decode, oracle_for(new))
         check_replies_across_rebalances(decode, new)
+
+
+@integration
+def test_a_trainer_is_checked_after_moves(checkpoint):
+    model = checkpoint("deepseek_v3")
+    stored, name = load_file(model / "model.safetensors"), "model.layers.1.mlp.experts.{}.gate_proj.weight"
+    with running(Worker(model, **spread(2, 2), **EPLB), timeout_s=240) as worker:
+        trainer = Trainer({lambda route, body: worker.post(route, body).json(): 2})
+        try:
+            check_replies_across_rebalances(worker, model)
+            for expert in range(8):
+                (answer,) = trainer.send({name.format(expert) + "s": stored[name.format(expert)]})
+                assert "has no tensor" in answer["message"]
+        finally:
+            trainer.close()
 
 
 def layers_of(model):

@@ -30,12 +30,13 @@ class Layer:
 
     def _weights(self, experts):
         values = 1000 * torch.tensor(experts)[:, None, None] + 100 * self._part + torch.arange(21).view(3, 7)
-        return [values.float().to(self._device), (values[:, :1] // 37 % 256).to(self._device, torch.uint8)]
+        scales = values[:, : 1 + 2 * self._part] // 37 % 256  # a part may begin in the middle of a block
+        return [values.float().to(self._device), scales.to(self._device, torch.uint8)]
 
 
 def move_at_random(rank):
     chance, info = random.Random(rank.mesh.rank_info.stage), rank.mesh.rank_info
-    maps = ExpertMaps({0: random_placement(chance, 7, 12)}, rank.mesh, True, False, rank.device)
+    maps = ExpertMaps({0: random_placement(chance, 7, 12)}, rank.mesh, False, rank.device)
     layer, own = Layer(maps, 0, info.within_expert.index, rank.device), info.experts.of(12)
     for staging_bytes in (100, 1 << 20) * 3:
         with patch.object(expert_map, "_STAGING_BYTES", staging_bytes):

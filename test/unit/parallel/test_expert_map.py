@@ -1,13 +1,17 @@
 """The expert map on one rank, the copies of a move, and the placement with which a worker starts."""
 
+import asyncio
 import json
 import random
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from baton.config.server_args import ServerArgs
+from baton.engine.experts import ExpertBalancer
 from baton.models.architecture import ModelConfig
 from baton.models.config import read_config
 from baton.models.expert_location import initial_placements
@@ -16,15 +20,15 @@ from baton.parallel.groups import Mesh
 from baton.parallel.moe import expert_map
 from baton.parallel.moe.expert_map import ExpertMap, ExpertMaps, copies_between
 from baton.parallel.topology import ParallelRank, Topology
-from baton.utils.errors import StartupError
+from baton.utils.errors import RequestError, StartupError
 from unit.parallel.expert_cases import Layer, move_at_random, random_placement
 from unit.parallel.rank_pool import RankPool
 
 CPU = torch.device("cpu")
 
 
-def map_of(placement, rank=0, is_dynamic=True):
-    return ExpertMap(placement, Mesh(ParallelRank(Topology(tp=16, dp=8, ep=2), rank)), is_dynamic, True, CPU)
+def map_of(placement, rank=0):
+    return ExpertMap(placement, Mesh(ParallelRank(Topology(tp=16, dp=8, ep=2), rank)), True, CPU)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,10 +44,9 @@ def test_a_choice_goes_to_a_slot_of_its_expert_and_replicas_share_the_tokens(see
     assert len(taken) == placement.count(0) and max(taken.values()) - min(taken.values()) <= 10
 
 
-@pytest.mark.parametrize(("is_dynamic", "tokens"), [(True, 1), (False, 5)])
-def test_attention_groups_spread_over_the_replicas(is_dynamic, tokens):
-    choices = torch.zeros((tokens, 1), dtype=torch.int64)
-    taken = [map_of((0, 1, 0, 0, 0, 2), rank, is_dynamic).slots(choices).unique().item() for rank in range(0, 16, 2)]
+def test_attention_groups_spread_over_the_replicas():
+    choices = torch.zeros((1, 1), dtype=torch.int64)
+    taken = [map_of((0, 1, 0, 0, 0, 2), rank).slots(choices).unique().item() for rank in range(0, 16, 2)]
     assert Counter(taken) == {0: 2, 2: 2, 3: 2, 4: 2}
 
 
@@ -59,7 +62,7 @@ def test_only_slots_that_change_are_copied_and_from_their_own_rank_if_it_can(see
 
 def test_one_rank_moves_in_pieces(monkeypatch):
     monkeypatch.setattr(expert_map, "_STAGING_BYTES", 40)
-    maps = ExpertMaps({3: (0, 1, 2, 0)}, Mesh(), True, False, CPU)
+    maps = ExpertMaps({3: (0, 1, 2, 0)}, Mesh(), False, CPU)
     layer = Layer(maps, 3, part=0)
     assert maps.move(3, (2, 0, 1, 1)) and maps.move(4, (0, 1, 2, 0))
     layer.assert_holds((2, 0, 1, 1))
@@ -100,6 +103,7 @@ def test_counts_for_each_step_are_summed_and_give_the_hot_expert_a_replica_on_ea
     [
         ("absent.json", "cannot be read"),
         ("/", "cannot be read"),
+        ("~nobody9/map.json", "cannot be read"),
         ("record.pt", "pickle"),
         ('{"logical_count": [', "not JSON"),
         ('{"logical_count": ' + "[" * 100_000, "not JSON"),
@@ -107,7 +111,7 @@ def test_counts_for_each_step_are_summed_and_give_the_hot_expert_a_replica_on_ea
         ({"logical_count": [[1] * 8, [1]]}, "differ in length"),
         ({"logical_count": [[1] * 9] * 3}, r"shape \[3, 9\], but the model has 3 layers of 8 experts"),
         ({"logical_count": 3}, r"shape \[\]"),
-        *(({"logical_count": [[bad] * 8] * 3}, "whole numbers") for bad in (-1, "1", None, 10**30, float("nan"))),
+        *(({"logical_count": [[bad] * 8] * 3}, "whole numbers") for bad in (-1, 0.6, "1", None, 10**30, float("nan"))),
         ({"physical_to_logical_map": [[*range(8)]] * 3}, "10 slots, with --ep-num-redundant-experts"),
         ({"physical_to_logical_map": [[0.5] * 10] * 3}, "whole numbers"),
         ({"physical_to_logical_map": [ROWS[0], ROWS[1], ROWS[1]]}, "layer 2 has no slot for the expert 1"),
@@ -126,3 +130,18 @@ def test_any_number_of_ranks_works_with_the_replicas_that_the_error_names(config
     with pytest.raises(StartupError, match=f"or --ep-num-redundant-experts {redundant}\\.$"):
         check_topology(deepseek, topology)
     check_topology(deepseek, topology, redundant)
+
+
+def test_a_layer_that_cannot_move_holds_up_no_other_and_is_told_of_once(caplog):
+    moved = []
+
+    async def on_ranks(command):
+        if command.layer == 0:
+            raise RequestError("the ranks hold them in different formats")
+        moved.append(command.layer)
+
+    args = ServerArgs(model_path="m", tp_size=2, ep_size=2, eplb_rebalance_layers_per_chunk=9)
+    balancer = ExpertBalancer(args, dict.fromkeys(range(2), (0, 1, 2, 3)), 2, on_ranks)
+    for _ in range(2):
+        asyncio.run(balancer._rebalance(np.array([[9, 9, 1, 1]] * 2), loop=None))
+    assert moved == [1] and caplog.text.count("stay where they are") == 1

@@ -26,7 +26,7 @@ class RoutedExperts:
         self._quant, self._is_stacked = parameters.quant, f"{self._module}.gate_up_proj" in parameters.stored
         self._map = context.expert_maps.open(layer, self) if context.expert_maps else None
         self._held: Sequence[int] = self._map.held if self._map else context.rank_info.experts.of(moe.experts)
-        self._skip(set(range(moe.experts)).difference(self._held))
+        self._skip_others()
         stacks, shared = self._stacks(), self._stacks_of([f"{module}.shared_experts"])
         pairs = (hidden, stacks[0][0] + shared[0][0]), (inner, stacks[1][0] + shared[1][0])
         self.has_shared = may_fuse_shared and all(parameters.are_alike(*pair) for pair in pairs)
@@ -46,15 +46,17 @@ class RoutedExperts:
         return [tensor for stack in self._matrices for tensor in tensors_of(stack)]
 
     def hold(self, experts: Sequence[int]) -> None:
-        self._skip(set(self._held).difference(experts))
         old, self._held = self._stacks(), experts
+        self._skip_others()
         for weight, *stacks in zip(self._matrices, old, self._stacks(), strict=True):
             self._parameters.refill(weight, *stacks)
         for bias, select in self._biases:
             bias.copy_(select())
 
-    def _skip(self, experts: set[int]) -> None:
-        self._parameters.skipped.update(f"{self._module}.{expert}." for expert in experts)
+    def _skip_others(self) -> None:
+        """Leaves the tensors of the experts that are elsewhere to the ranks that hold them."""
+        self._parameters.skipped.update(f"{self._module}.{expert}." for expert in range(self._moe.experts))
+        self._parameters.skipped.difference_update(f"{self._module}.{expert}." for expert in self._held)
 
     def _stacks(self) -> tuple[_Stack, _Stack]:
         """The stacks (gate_up, down). A checkpoint has a tensor for each expert and projection, or two stacks."""

@@ -11,8 +11,10 @@ from typing import Protocol
 import numpy as np
 import torch
 import torch.distributed as dist
+from msgspec import msgpack
 from torch import Tensor
 
+from baton.core.arithmetic import cdiv
 from baton.device.tensors import pinned
 from baton.parallel.groups import Mesh
 from baton.parallel.moe.balance import Placement
@@ -36,11 +38,10 @@ class Holder(Protocol):
 class ExpertMap:
     """One layer's map on one rank, and the tokens that its attention group has sent to each expert."""
 
-    def __init__(self, placement: Placement, mesh: Mesh, is_dynamic: bool, counts: bool, device: torch.device) -> None:
-        """Unless it `is_dynamic`, all tokens of an attention group take the same replica."""
+    def __init__(self, placement: Placement, mesh: Mesh, counts: bool, device: torch.device) -> None:
         self._rank_info, experts = mesh.rank_info, max(placement) + 1
         # Row 0 is for padding, whose expert and slot are -1.
-        self._table = torch.empty((1 + experts, _CYCLE if is_dynamic else 1), dtype=torch.int64, device=device)
+        self._table = torch.empty((1 + experts, _CYCLE), dtype=torch.int64, device=device)
         self.counts = self._table.new_zeros(1 + experts) if counts else None
         self._one = self._table.new_ones(1)
         self.place(placement)
@@ -53,7 +54,7 @@ class ExpertMap:
     def place(self, placement: Placement) -> None:
         """The ranks of an attention group may all run the same tokens, so they must choose the same replicas."""
         self.placement, replicas = placement, np.bincount(placement)[:, None]
-        turns = np.arange(self._table.shape[1]) + _GROUP_SHIFT * self._rank_info.dp_rank
+        turns = np.arange(_CYCLE) + _GROUP_SHIFT * self._rank_info.dp_rank
         by_expert = np.argsort(placement, kind="stable")
         slots = by_expert[replicas.cumsum(0) - replicas + turns % replicas]
         table = np.pad(slots, ((1, 0), (0, 0)), constant_values=-1)
@@ -64,28 +65,31 @@ class ExpertMap:
         rows = experts + self._one
         if self.counts is not None:
             self.counts.scatter_add_(0, rows.view(-1), self._one.expand(rows.numel()))
-        turns = torch.arange(len(rows), device=rows.device) % self._table.shape[1]
+        turns = torch.arange(len(rows), device=rows.device) % _CYCLE
         return self._table[rows, turns[:, None]]
 
 
 class ExpertMaps:
     """The maps of a rank's MoE layers."""
 
-    def __init__(
-        self, placements: Mapping[int, Placement], mesh: Mesh, is_dynamic: bool, counts: bool, device: torch.device
-    ) -> None:
-        self.first_placements, self._mesh, self._device = dict(placements), mesh, device
-        self._is_dynamic, self._counts = is_dynamic, counts
+    def __init__(self, placements: Mapping[int, Placement], mesh: Mesh, counts: bool, device: torch.device) -> None:
+        self.first_placements, self._mesh, self._counts, self._device = dict(placements), mesh, counts, device
         self._layers: dict[int, tuple[ExpertMap, Holder]] = {}
 
     def fixed(self, placement: Placement, layers: Sequence[int]) -> "ExpertMaps":
         """The maps of another model's layers, which are neither counted nor moved."""
-        return ExpertMaps(dict.fromkeys(layers, placement), self._mesh, self._is_dynamic, False, self._device)
+        return ExpertMaps(dict.fromkeys(layers, placement), self._mesh, False, self._device)
 
     def open(self, layer: int, holder: Holder) -> ExpertMap:
-        opened = ExpertMap(self.first_placements[layer], self._mesh, self._is_dynamic, self._counts, self._device)
+        opened = ExpertMap(self.first_placements[layer], self._mesh, self._counts, self._device)
         self._layers[layer] = opened, holder
         return opened
+
+    def connect(self) -> None:
+        """Has NCCL allocate its buffers for moves now, while the KV pool has not yet taken what is free."""
+        if (stage := self._mesh.stage).handle is not None:
+            leaving = torch.zeros(stage.size, device=self._device)
+            dist.all_to_all_single(torch.empty_like(leaving), leaving, group=stage.handle)
 
     @torch.inference_mode()
     def take_loads(self) -> dict[int, bytes]:
@@ -108,18 +112,24 @@ class ExpertMaps:
         if layer not in self._layers:  # another pipeline stage has it
             return True
         own, holder = self._layers[layer]
-        layout = repr([(tensor.dtype, tensor.shape) for tensor in holder.expert_tensors]).encode()
-        if len(set(self._mesh.stage.gather_bytes(layout, self._device))) > 1:
+        tensors, parts = holder.expert_tensors, self._mesh.rank_info.within_expert.count
+        layout = msgpack.encode([(f"{each.dtype} {each.shape}", each[0].nbytes) for each in tensors])
+        layouts = self._mesh.stage.gather_bytes(layout, self._device)
+        # Ranks that split an expert each exchange their own part, whose scales may have a shape of their own.
+        of_parts = [msgpack.decode(each) for each in layouts[:parts]]
+        if layouts != layouts[:parts] * (len(layouts) // parts) or len(set(map(len, of_parts))) > 1:
             return False
-        each = len(own.held)
-        self._copy(copies_between(own.placement, placement, each), each, holder.expert_tensors)
+        sizes = [max(size for _, size in alike) for alike in zip(*of_parts, strict=True)]
+        self._copy(copies_between(own.placement, placement, len(own.held)), len(own.held), tensors, sizes)
         own.place(placement)
         holder.hold(own.held)
         return True
 
-    def _copy(self, copies: Sequence[tuple[int, int]], each: int, tensors: Sequence[Tensor]) -> None:
-        """Copies (source, target) slots by all-to-all. All of a piece is read before any is written."""
-        # Ranks that split an expert each exchange their own part.
+    def _copy(self, copies: Sequence[tuple[int, int]], each: int, tensors: Sequence[Tensor], sizes: list[int]) -> None:
+        """Copies (source, target) slots by all-to-all. All of a piece is read before any is written.
+
+        `sizes` has the most bytes of each tensor in a slot of any rank, so that all cut it into as many pieces.
+        """
         stage, within = self._mesh.stage, self._mesh.rank_info.within_expert
         sent: list[list[int]] = [[] for _ in range(stage.size)]
         received: list[list[int]] = [[] for _ in range(stage.size)]
@@ -133,14 +143,20 @@ class ExpertMaps:
             torch.tensor([slot for slots in side for slot in slots], dtype=torch.int64, device=self._device)
             for side in (sent, received)
         )
+        counts = [*map(len, received)], [*map(len, sent)]
+
+        def exchange(piece: Tensor) -> None:
+            arrived = leaving = piece.index_select(0, sources)
+            if stage.handle is not None:
+                arrived = piece.new_empty((len(targets), piece.shape[1]))
+                dist.all_to_all_single(arrived, leaving, *counts, stage.handle)
+            piece.index_copy_(0, targets, arrived)
+
         most = max([each, *Counter(source // each for source, _ in copies).values()])
-        for tensor in tensors if copies else ():
-            for piece in torch.split(tensor.view(each, -1).view(torch.uint8), max(1, _STAGING_BYTES // most), dim=1):
-                arrived = leaving = piece.index_select(0, sources)
-                if stage.handle is not None:
-                    arrived = piece.new_empty((len(targets), piece.shape[1]))
-                    dist.all_to_all_single(arrived, leaving, [*map(len, received)], [*map(len, sent)], stage.handle)
-                piece.index_copy_(0, targets, arrived)
+        for tensor, size in zip(tensors, sizes, strict=True) if copies else ():
+            rows = tensor.view(each, -1).view(torch.uint8)
+            for piece in rows.tensor_split(cdiv(size * most, _STAGING_BYTES), dim=1):
+                exchange(piece)
 
 
 def copies_between(old: Placement, new: Placement, each: int) -> list[tuple[int, int]]:
