@@ -87,7 +87,8 @@ def test_graphs_that_were_captured_before_a_move_serve_after_it(checkpoint):
     require("triton")
     graphs = {"attention_backend": "triton", "cuda_graph_max_bs": 4, "cuda_graph_max_prefill_tokens": 0}
     flags = spread(2, 2, **graphs, max_running_requests=8, env=with_doubles(GRAPHS))
-    with running(Worker(model := checkpoint("qwen3_moe"), **flags, **EPLB), timeout_s=600) as worker:
+    flags |= EPLB | {"eplb_rebalance_num_iterations": 1}  # so few steps then still find experts to move
+    with running(Worker(model := checkpoint("qwen3_moe"), **flags), timeout_s=600) as worker:
         check_replies_across_rebalances(worker, model, tokens=16)
         assert worker.metric("baton:graph_steps_total") >= 15
 
