@@ -13,7 +13,7 @@ from support.topologies import Fleet, dp_attention
 
 pytestmark = QUICK_INTEGRATION
 
-INT4 = ("awq",)  # the C++ kernel rounds its inputs to 16 bits, which this case shows
+INT4 = ("awq", "gptq")  # the C++ kernel rounds its inputs to 16 bits, which these cases show
 
 integration = pytest.mark.stage("integration")
 
