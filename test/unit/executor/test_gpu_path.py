@@ -79,8 +79,9 @@ def test_graphs_go_on_after_prefix_hits_and_retraction(checkpoint, family):
         *covering(("qwen3_5", "qwen3"), ["flag"]),
     ],
 )
-def test_fp8_weights_stay_fp8(checkpoint, tmp_path, family, source):
-    """No step has over 16 tokens, so only the experts quantize their inputs."""
+def test_fp8_weights_stay_fp8(checkpoint, tmp_path, monkeypatch, family, source):
+    """The oracle cannot tell which tokens shared a step, so here only the experts quantize their inputs."""
+    monkeypatch.setattr(require("baton_kernel.fp8_linear.fused"), "MAX_UNQUANTIZED_TOKENS", 16)
     plain = checkpoint(family, **{"deepseek_v3": {"num_hidden_layers": 2}}.get(family, {}))
     (model, twin), flags = as_fp8(plain, tmp_path), {}
     if source == "flag":
@@ -97,10 +98,11 @@ def test_fp8_weights_stay_fp8(checkpoint, tmp_path, family, source):
 
 
 @INTEGRATION
-def test_a_long_chunk_is_quantized_for_every_product(checkpoint, tmp_path):
-    model, twin = as_fp8(checkpoint("qwen3"), tmp_path)
-    engine = triton_engine(model, chunked_prefill_size=-1)
-    replies = [reply for seed in range(5) for reply in greedy_replies(engine, [random_prompt(17, seed)], [1])]
+@pytest.mark.parametrize(("family", "tokens"), [("qwen3", 17), ("qwen3", 5), ("gemma3", 5), ("qwen3_5", 5)])
+def test_a_chunk_of_five_tokens_or_more_is_quantized_for_every_product(checkpoint, tmp_path, family, tokens):
+    model, twin = as_fp8(checkpoint(family), tmp_path)
+    engine = triton_engine(model, chunked_prefill_size=-1, disable_radix_cache=True)  # so no checkpoint ends a step
+    replies = [reply for seed in range(5) for reply in greedy_replies(engine, [random_prompt(tokens, seed)], [1])]
     oracle_for(twin, Fp8InputsOracle).check_replies(replies)
 
 
