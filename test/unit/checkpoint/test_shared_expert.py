@@ -40,7 +40,7 @@ def test_one_of_the_routed_experts_size_is_fused(checkpoint, tmp_path, family, k
     source = checkpoint(family, **keys)
     folder = as_packed_experts(source, tmp_path) if is_packed else source
     layer, moe = last_moe(folder)
-    assert (layer._matrices[0].shape[0], layer._shared is None) == (moe.experts + is_fused, is_fused)
+    assert (layer._experts._matrices[0].shape[0], layer._shared is None) == (moe.experts + is_fused, is_fused)
     InlineEngine(folder).check_greedy(oracle_for(source), [random_prompt(9), random_prompt(2)], [4, 4])
 
 
@@ -52,4 +52,6 @@ def test_a_plain_one_does_not_widen_fp8_experts(checkpoint, tmp_path, is_plain):
         tensors |= {name: tensor for name, tensor in read_tensors(twin).items() if "shared_experts" in name}
         folder = rewrite(folder, tmp_path / "mixed", tensors)
     layer, moe = last_moe(folder)
-    assert all(isinstance(stack, Fp8) and stack.shape[0] == moe.experts + (not is_plain) for stack in layer._matrices)
+    assert all(
+        isinstance(stack, Fp8) and stack.shape[0] == moe.experts + (not is_plain) for stack in layer._experts._matrices
+    )

@@ -12,6 +12,7 @@ from baton.models.draft.base import DraftKind
 from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
 from baton.models.draft.loader import draft_digest
 from baton.models.loader.digest import tensor_hashes
+from baton.models.loader.hashing import Share
 from baton.models.loader.source import locate, locate_draft
 from baton.parallel.topology import Shard
 from baton.utils.errors import StartupError
@@ -24,7 +25,9 @@ PICKLE = "pytorch_model.bin"
 
 def digest(*pair, is_dummy=False):
     draft = draft_config(Pair(*pair))
-    ranks = [] if is_dummy else [hash_tensors(read_draft_checkpoint(draft), Shard(index, 3)) for index in range(3)]
+    ranks = (
+        [] if is_dummy else [hash_tensors(read_draft_checkpoint(draft), Share(Shard(index, 3))) for index in range(3)]
+    )
     return draft_digest(draft, tensor_hashes(ranks))
 
 
