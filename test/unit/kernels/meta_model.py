@@ -65,10 +65,16 @@ class Fp8Dispatch(LocalDispatcher):
 
     def dispatch(self, x, experts, weights, token_counts):
         sent = load_kernels("triton").quantize_tokens(x, 128)
+
+        def combine(y, meanwhile=None):
+            if meanwhile is not None:
+                meanwhile()
+            return empty(*x.shape)
+
         if len(x) > ROWS:
-            return Dispatched(sent, experts, weights, lambda y: y)
+            return Dispatched(sent, experts, weights, combine)
         arrived = empty_operand(x, (self._held, 8 * ROWS, x.shape[1]), 128)
-        return MaskedDispatched(arrived, empty(self._held, dtype=torch.int32), lambda y: empty(*x.shape))
+        return MaskedDispatched(arrived, empty(self._held, dtype=torch.int32), combine)
 
 
 def run_every_variant(fused, x, residual=None):
