@@ -5,6 +5,7 @@ import atexit
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -34,6 +35,7 @@ class Engine:
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
         args = from_keywords({"model_path": str(model_path), "log_level": "warning", **flags})
+        args = replace(args, tokenizer_worker_num=1)  # the others would serve HTTP
         self._resources = AsyncExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="baton-front-end", daemon=True)

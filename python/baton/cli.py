@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from baton import launch_server
@@ -137,11 +138,13 @@ async def _run(options: Namespace, args: ServerArgs, flags: list[str]) -> int:
 
     args.start_logging(Mode.GATEWAY)
     keys = take_keys(args.api_key, args.admin_api_key)
+    if options.command == "demo":  # which asks one question
+        args = replace(args, tokenizer_worker_num=1)
     cluster = start_cluster(Role(args, flags), options.layout, keys)
     if options.command == "demo":
         return await demo(cluster, keys.user)
     warn_if_exposed(args.host, bool(args.peer_secret or keys))
-    return await serve(args.host, args.port, cluster, read_origins(args.allowed_origins))
+    return await serve(args.host, args.port, cluster, read_origins(args.allowed_origins), args.tokenizer_worker_num)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,8 @@ class RouterArgs(LogArgs, ResponseStoreArgs):
     """the address to listen on"""
     port: int = flag(30000, "Gateway", minimum=1, maximum=65535)
     """the HTTP port"""
+    tokenizer_worker_num: int = flag(1, "Gateway", minimum=1, maximum=256)
+    """number of front-end processes, which share the HTTP port"""
     local_prefill_tokens: int | None = flag(None, "Gateway", minimum=0)
     """skip the prefill worker if at most this many of a prompt's tokens are missing from the decode worker's cache; if
     unset, the limit follows the measured costs, and 0 always hands off"""
@@ -202,8 +204,12 @@ async def _run(args: DiscoveringArgs, prefill: PrefillWorkers, decode: tuple[str
         args.pods,
         args.enable_igw,
         args,
+        args.tokenizer_worker_num,
+        args,
     )
-    return await serve(args.host, args.port, start_gateway(config), read_origins(args.allowed_origins))
+    return await serve(
+        args.host, args.port, start_gateway(config), read_origins(args.allowed_origins), config.front_ends
+    )
 
 
 if __name__ == "__main__":

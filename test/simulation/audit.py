@@ -86,24 +86,24 @@ def check_windows(rank):
                 assert HOLE not in entries[entries.count(HOLE) :], "a request holds a block behind its window"
 
 
-def check_at_rest(node):
+def check_at_rest(controller):
     """The loop sleeps once `plan` gives None, so asking again must change nothing."""
-    for first, group in node.core._groups.items():
-        if not node.ranks[first].plans:
-            loads = [core.load() for core in group._ranks]
-            is_at_rest = group.plan() is None and [core.load() for core in group._ranks] == loads
-            assert is_at_rest, "the worker slept with work to do"
+    for group in (group for group in controller._groups.values() if not group.is_stepping):
+        loads = [core.load() for core in group.ranks]
+        is_at_rest = group.plan() is None and group.proposal is None and [core.load() for core in group.ranks] == loads
+        assert is_at_rest, "the worker slept with work to do"
 
 
-def check_placement(node, submit):
-    (taker,) = (core.dp_rank for core in node.core.ranks if submit.id in core._samples)
+def check_placement(controller, submit):
+    (taker,) = (core.dp_rank for core in controller.ranks if submit.id in core._samples)
     assert submit.dp_rank in (None, taker), "a request did not go to the rank that it named"
 
 
 def check_step(node, step):
     """Real ranks would hang, or mix up their tokens, in collectives that do not match."""
-    first = min(step) - min(step) % node.in_lockstep
+    step, first = dict(sorted(step.items())), min(step) - min(step) % node.in_lockstep
     assert list(step) == list(range(first, first + node.in_lockstep)), "ranks in lockstep do not all take a step"
+    assert len({plan.proposes for plan in step.values()}) == 1, "ranks in lockstep make different numbers of drafts"
     lengths = [[span.length for span in plan.spans] for plan in step.values()]
     assert any(lengths), "a step has nothing to do"
     proposing = tuple(sum(span.proposes for span in plan.spans) for plan in step.values())
@@ -149,8 +149,10 @@ def check_computed_once(node, rank):
 
 
 def check_drained(node, now):
-    assert node.core.flush_cache(), "the cache cannot be emptied"
-    node.core.tick(now + NEVER)  # for the tombstones
+    for scheduler in node.schedulers:
+        assert scheduler.core.flush_cache(), "the cache cannot be emptied"
+        scheduler.core.tick(now + NEVER)  # for the tombstones
+    _check_coordinator(node.coordinator, now)
     open_links = {name for name, end in node.ends.items() if end.is_open}
     dialled = set().union(*(rank.links for rank in node.ranks))
     for rank in node.ranks:
@@ -160,6 +162,14 @@ def check_drained(node, now):
         assert links == (open_links - dialled, open_links & rank.links), "a link that is down is remembered"
         assert set(core.sender._revoked) <= open_links, "a link that is down is remembered"
         assert list(core.links.by_address.values()) == list(core.links.by_name.values())
+
+
+def _check_coordinator(coordinator, now):
+    coordinator.tick(now + NEVER)
+    left = coordinator.requests, coordinator._rooms, coordinator._proposals, *coordinator._leases.values()
+    assert not any(left), "the coordinator remembers what has ended"
+    standings = coordinator._placer._standings if coordinator._placer else ()
+    assert not any(standing.on_their_way for standing in standings), "a request is still counted as on its way"
 
 
 def holds_no_prefix(core):

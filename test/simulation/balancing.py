@@ -38,7 +38,7 @@ class Balancing:
         now, before = self._world.clock.now, self._estimators
         self._estimators = {}
         for node in (node for node in self._world.nodes if node.is_alive):
-            load = total(node.core.loads())
+            load = total(node.loads())
             estimator = before.get(node) or Estimator(self.targets, node.config.attention_tokens, load, now)
             estimator.is_prefill = node.is_prefill
             estimator.update(load, now)

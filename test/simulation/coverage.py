@@ -56,9 +56,10 @@ def note_placement(seen, cores, event):
     if isinstance(message, Submit | Prefill | Want):
         seen[f"placed: {type(message).__name__}, {'unnamed' if message.dp_rank is None else 'named'}"] += 1
     if isinstance(message, Prefill | Want | Cancel):
-        for core in cores[1:]:
+        for core in (core for core in cores if core.dp_rank):
             if core.sender.has_room(message.room) or core.sender.has_tombstone(message.room):
                 seen[f"room on a later rank: {type(message).__name__}"] += 1
+                seen[f"room on a later scheduler: {type(message).__name__}"] += cores[0].dp_rank > 0
 
 
 def note_plan(seen, rank, plan):
@@ -137,9 +138,9 @@ def note_hits(seen, groups, hits):
         seen[f"hit: {hit.source}, {kind_of(groups)}"] += 1
 
 
-def note_counters(seen, core):
-    counters = total([core.counters() for core in core.ranks])
-    if core.ranks[0].scheduler.config.stages > 1:
+def note_counters(seen, node):
+    counters = total([rank.core.counters() for rank in node.ranks])
+    if node.config.stages > 1:
         seen["pipeline: retractions"] += counters.retractions
     for name in (
         "steps",

@@ -57,7 +57,7 @@ class Faults:
         if node.is_alive:
             world = self._world
             world.seen["fault: crash"] += 1
-            coverage.note_counters(world.seen, node.core)
+            coverage.note_counters(world.seen, node)
             node.crash()
             world.clients.lose(node)
             world.clock.after(self._rng.choice([0.1, 10, 50]), self._restart, node)

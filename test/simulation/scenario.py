@@ -120,6 +120,15 @@ def draw_worker(rng, scenario, is_prefill):
     return layouts, replace(config, depth=depth, stages=stages, dp_ranks=dp_ranks), rng.choice([1, dp_ranks, dp_ranks])
 
 
+def draw_shares(rng, config):
+    """The settings, and each scheduler's DP ranks. With twice the ranks, a scheduler may have parts of two groups."""
+    if config.dp_ranks == 1 or rng.random() < 0.4:
+        return config, [range(config.dp_ranks)]
+    ranks = config.dp_ranks * rng.choice([1, 1, 2])
+    cuts = sorted(rng.sample(range(1, ranks), rng.randint(1, min(2, ranks - 1))))
+    return replace(config, dp_ranks=ranks), [range(*own) for own in pairwise([0, *cuts, ranks])]
+
+
 def _draw_sources(rng, scenario, config):
     config = replace(config, public_hash=PublicHash.PAIRS if config.drafting.reads_next_token else PublicHash.TOKENS)
     if scenario.is_churning:

@@ -46,6 +46,8 @@ PATHS = [
     *("abort: optimistic, running", "abort: with a borrowed page", "abort: of a leader alone"),
     *(f"placed: {kind}, {how}" for kind in ("Submit", "Prefill", "Want") for how in ("named", "unnamed")),
     *(f"room on a later rank: {kind}" for kind in ("Prefill", "Want", "Cancel")),
+    *(f"room on a later scheduler: {kind}" for kind in ("Prefill", "Want", "Cancel")),
+    *(f"schedulers: {what}" for what in ("one is woken", "nobody has work", "a step together")),
     *(f"lockstep: {what}" for what in ("a rank stands by", "all ranks work", "all ranks decode")),
     *(f"pipeline: {what}" for what in ("a token goes back", "a request waits for the next plan", "retractions")),
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),

@@ -23,7 +23,7 @@ class SimulationError(Exception):
 
 class World:
     def __init__(self, seed):
-        self.rng = Random(seed)
+        self.seed, self.rng = seed, Random(seed)
         self.scenario = draw_scenario(self.rng)
         self.clock = Clock()
         self.seen = Counter()
@@ -52,7 +52,7 @@ class World:
             assert self.clock.now < self._faults_stop + _TIME_TO_DRAIN, f"it never drains: {self._describe()}"
             self.clock.run_until(self.clock.now + 20)
         for node in self.nodes:
-            coverage.note_counters(self.seen, node.core)
+            coverage.note_counters(self.seen, node)
             audit.check_drained(node, self.clock.now)
         self.seen["calm seeds" if self.scenario.is_calm else "faulty seeds"] += 1
 
@@ -60,7 +60,7 @@ class World:
         return self.clients.is_done and all(node.is_alive and node.is_idle for node in self.nodes)
 
     def _describe(self):
-        loads = [node.core.loads() for node in self.nodes]
+        loads = [node.loads() for node in self.nodes]
         return f"samples {list(self.clients.streams)} are open, on {loads}"
 
 

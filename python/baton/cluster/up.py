@@ -154,6 +154,8 @@ async def start_cluster(shared: Role, layout: Layout, keys: Keys = NO_KEYS) -> A
             keys=keys,
             targets=layout.targets,
             storing=args,
+            front_ends=args.tokenizer_worker_num,
+            logs=args,
         )
         yield replace(await stack.enter_async_context(start_gateway(config)), failure=failure)
 

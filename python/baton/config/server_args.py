@@ -66,6 +66,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """the address to listen on, for HTTP and for hand-offs"""
     port: int = flag(30000, _SERVING, minimum=1, maximum=65535)
     """the HTTP port"""
+    tokenizer_worker_num: int = flag(1, _SERVING, minimum=1, maximum=256)
+    """number of front-end processes, which share the HTTP port"""
     served_model_name: str | None = flag(None, _SERVING)
     """the model's name in replies and metrics"""
     api_key: str | None = flag(None, _SERVING, secret=True)
@@ -376,6 +378,15 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     def local_ranks(self) -> range:
         each = self.topology.ranks // self.nnodes
         return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    @property
+    def schedulers(self) -> dict[int, range]:
+        """By node, the DP ranks that are scheduled there: those whose first rank it has."""
+        topology, shares = self.topology, dict[int, range]()
+        for dp_rank in range(topology.dp_ranks):
+            node = topology.first_member(dp_rank) * self.nnodes // topology.ranks
+            shares[node] = range(shares[node].start if node in shares else dp_rank, dp_rank + 1)
+        return shares
 
     def dist_address(self) -> tuple[str, int]:
         host, _, port = (self.dist_init_addr or "").rpartition(":")

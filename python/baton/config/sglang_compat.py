@@ -63,7 +63,6 @@ _CHUNKED = "--chunked-prefill-size limits the prefill in a step"
 _NEEDLESS_FLAGS = {
     "--trust-remote-code": "Baton never runs code from a model's folder",
     "--tokenizer-mode NAME": "Baton always uses the tokenizers library",
-    "--tokenizer-worker-num N": "one front end serves all requests, and tokenizes on threads",
     "--enable-cache-report": "usage always counts cached tokens",
     "--enable-metrics": "/metrics is always on",
     "--max-prefill-tokens N": _CHUNKED,

@@ -16,7 +16,19 @@ from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.radix_cache import TreeNode
 from baton.core.kv_cache.tier_calls import TierCalls, TierDone
-from baton.core.messages import Abort, Bootstrap, Counters, Load, NoPeer, Output, Prefill, Submit, Suspend, Weights
+from baton.core.messages import (
+    Abort,
+    Bootstrap,
+    Counters,
+    FinishReason,
+    Load,
+    NoPeer,
+    Output,
+    Prefill,
+    Submit,
+    Suspend,
+    Weights,
+)
 from baton.core.plan import Plan, StepResult
 from baton.core.request import Request, Role, Stage
 from baton.core.scheduler import Scheduler
@@ -26,6 +38,7 @@ from baton.core.step_times import StepTimes
 from baton.core.tokens import TokenIds, Tokens
 
 Event = Submit | Prefill | Abort | Suspend | StepResult | PeerEvent | TierDone
+OTHER_WEIGHTS = "This worker's weights have changed, and a stream cannot go on under others."
 
 
 class PlacementCost(NamedTuple):
@@ -33,6 +46,14 @@ class PlacementCost(NamedTuple):
 
     rows_short: int  # the samples that would wait for a row
     cost: float  # of the prompts to compute, and the tokens that replies will attend to
+
+
+class RankTotals(NamedTuple):
+    """A DP rank's running totals, by which requests are placed from another process."""
+
+    free_rows: int  # less the samples that wait for one
+    cost: float  # as in `PlacementCost`
+    spare_blocks: int  # beyond what the queued requests need
 
 
 class EngineCore:
@@ -72,6 +93,10 @@ class EngineCore:
         return bool(self._samples or self.sender.wanted or self.sender.unwanted)
 
     @property
+    def has_incoming_links(self) -> bool:
+        return bool(self._incoming_links)
+
+    @property
     def is_reading(self) -> bool:
         """Whether anything but a step may still read or write the KV pool."""
         is_local = self.scheduler.cache.host.is_copying or self.peers.is_asking
@@ -93,14 +118,17 @@ class EngineCore:
         prompts = (r for r in self.scheduler.prefilling if r.computed < r.prefix_length)
         return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
 
-    def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
-        scheduler, path = self.scheduler, self._path(prompt, salt, source)
-        cached = scheduler.cache.radix.reach(path, len(prompt) - 1) if path else 0
+    def totals(self) -> RankTotals:
+        scheduler, queued = self.scheduler, self.scheduler.totals[Stage.QUEUED]
         context = scheduler.context_tokens + sum([totals.reply_tokens for totals in scheduler.totals.values()])
-        return PlacementCost(
-            rows_short=max(0, self._open_samples + 1 - scheduler.config.max_running),
-            cost=scheduler.backlog + prefill_cost(cached, len(prompt), scheduler.config) + context,
-        )
+        spare = scheduler.cache.pool.available - queued.blocks - queued.headroom_blocks
+        return RankTotals(scheduler.config.max_running - self._open_samples, scheduler.backlog + context, spare)
+
+    def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
+        scheduler, path, totals = self.scheduler, self._path(prompt, salt, source), self.totals()
+        cached = scheduler.cache.radix.reach(path, len(prompt) - 1) if path else 0
+        cost = totals.cost + prefill_cost(cached, len(prompt), scheduler.config)
+        return PlacementCost(max(0, 1 - totals.free_rows), cost)
 
     def has_blocks_for(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> bool:
         """Whether a prompt would fit beside the requests that are here, with their headroom."""
@@ -312,6 +340,10 @@ class EngineCore:
         """
         samples = self._samples[submit.id] = {s: self.scheduler.create(submit, s) for s in submit.samples}
         self._open_samples += len(samples)
+        if submit.weights not in (None, self.scheduler.weights):  # an update has overtaken it
+            for sample in samples.values():
+                self.scheduler.finish(sample, FinishReason.ERROR, OTHER_WEIGHTS)
+            return
         if submit.weights is not None:
             self._migrated.add(submit.id)
         parent, *pending_forks = samples.values()

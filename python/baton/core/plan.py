@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import attrgetter
 
 from msgspec import Struct
 
 from baton.core.messages import SamplingParams
 from baton.core.tokens import TokenIds
+
+_LENGTH, _PROPOSES = attrgetter("length"), attrgetter("proposes")
 
 
 class NewRequest(Struct, frozen=True, array_like=True):
@@ -76,9 +79,9 @@ class DpMetadata(Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, plans: "Sequence[Plan]") -> "DpMetadata":
         return cls(
-            tuple(sum(span.length for span in plan.spans) for plan in plans),
-            all(span.uses_decode_kernels for plan in plans for span in plan.spans),
-            tuple(sum(span.proposes for span in plan.spans) for plan in plans),
+            tuple(sum(map(_LENGTH, plan.spans)) for plan in plans),
+            all(plan.spans[-1].uses_decode_kernels for plan in plans if plan.spans),
+            tuple(sum(map(_PROPOSES, plan.spans)) for plan in plans),
         )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, count
 
 from baton.core.handoff.events import Cause, Effect, LinkDown, LinkUp, Received, Send
-from baton.core.handoff.protocol import Cancel, Confirmed, Link, Message, Offer, ProtocolError
+from baton.core.handoff.protocol import Ask, Cancel, Confirmed, Link, Message, Offer, ProtocolError, Want
 from baton.disaggregation import rank_messages
 from baton.disaggregation.connection import (
     CONNECTION_ERRORS,
@@ -38,7 +38,7 @@ class _AcceptedLink(PeerLink):
     """The link to one worker that reads from this one."""
 
     name: str
-    granted: dict[int, int] = field(default_factory=dict)  # by lease, the DP rank that holds its blocks
+    leases: dict[int, int | None] = field(default_factory=dict)  # the open ones, with the DP rank that has granted
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps messages in order
 
 
@@ -57,7 +57,10 @@ class Listener(Side):
 
     def apply(self, effect: Effect) -> None:
         # If the link is gone, its LinkDown is on the way to the core.
-        if isinstance(effect, Send) and (peer := self.peers.get(effect.link)) is not None:
+        if not isinstance(effect, Send) or (peer := self.peers.get(effect.link)) is None:
+            return
+        # An offer may have crossed the peer's Cancel, and nothing would revoke its grant.
+        if not isinstance(effect.message, Offer) or effect.message.lease in peer.leases:
             spawn(self._send(peer, effect.message, self._update_grants(peer, effect.message)))
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -67,12 +70,12 @@ class Listener(Side):
         """Grants or revokes a lease's blocks. A block is readable from its Offer until its lease ends."""
         ranks = self._context.ranks
         if isinstance(message, Offer):
-            peer.granted[message.lease] = message.dp_rank
+            peer.leases[message.lease] = message.dp_rank
             blocks = [block for extent in message.extents for block in extent.blocks]
             grant = rank_messages.Grant(peer.name, message.lease, blocks)
             return [rank.call(grant, bool) for rank in ranks[message.dp_rank]]
-        if isinstance(message, Confirmed | Cancel) and message.lease in peer.granted and peer.name in self.peers:
-            for rank in ranks[peer.granted.pop(message.lease)]:
+        if isinstance(message, Confirmed | Cancel) and (dp_rank := peer.leases.pop(message.lease, None)) is not None:
+            for rank in ranks[dp_rank]:
                 rank.tell(rank_messages.Revoke(peer.name, message.lease))
         return []
 
@@ -123,10 +126,11 @@ class Listener(Side):
         return _AcceptedLink(connection, Link(context.identity.incarnation, hello.identity.incarnation), name)
 
     def _on_message(self, peer: _AcceptedLink, message: Message) -> None:
+        if isinstance(message, Want | Ask):
+            peer.leases.setdefault(message.lease, None)
+        elif isinstance(message, Cancel):
+            self._update_grants(peer, message)
         self._context.post(Received(peer.name, message))
-        if isinstance(message, Cancel):
-            # After the step loop's next turn, which may still offer under this lease before it comes to the Cancel.
-            asyncio.get_running_loop().call_soon(self._update_grants, peer, message)
 
     def _on_query(self, peer: _AcceptedLink, query: Frame) -> None:
         ranks = self._context.ranks

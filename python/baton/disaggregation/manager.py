@@ -1,13 +1,12 @@
 """The hand-off manager: carries out the core's effects, over its links and on its ranks.
 
-It has two sides. Its `Dialer` reads from other workers, and its `Listener` lets them read. The step loop never waits
-for either.
+It has two sides. A `Dialer` in each scheduler reads from other workers, and the `Listener` in the engine lets them
+read. The step loop never waits for either.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 
 from baton.core.handoff.events import Effect, HangUp, PeerEvent
 from baton.core.handoff.protocol import Link, Message, ProtocolError
@@ -22,8 +21,8 @@ class ManagerContext:
     """What both sides of a manager know of their own worker."""
 
     identity: Identity
-    ranks: Sequence[Sequence[Caller]]  # for each DP rank, one for each of the identity's layouts
-    post: Callable[[PeerEvent], None]  # to the step loop
+    ranks: Sequence[Sequence[Caller]]  # for each DP rank that it serves, one for each of the identity's layouts
+    post: Callable[[PeerEvent], None]  # to the step loop, or to the broker
     peer_timeout_s: float
     wants_checksums: bool = False
     secrets: PeerSecrets = field(default_factory=PeerSecrets)
@@ -45,33 +44,36 @@ class PeerLink:
 
 
 class Side(ABC):
-    """The links that a worker has dialled, or those that it has accepted."""
+    """The links that a scheduler has dialled, or those that a worker has accepted."""
 
     peers: Mapping[str, PeerLink]
 
     @abstractmethod
     def apply(self, effect: Effect) -> None:
-        """Carries out an effect, unless it is for the other side."""
+        """Carries out an effect other than a HangUp."""
 
 
 class HandoffManager:
-    """A worker's end of its links to other workers."""
+    """One process's end of its links to other workers. It has no side if the worker has no peers."""
 
-    def __init__(self, *sides: Side) -> None:
-        self._sides = sides
-
-    def apply(self, effects: Sequence[Effect]) -> None:
-        for effect, side in product(effects, self._sides):
-            if not isinstance(effect, HangUp):
-                side.apply(effect)
-            elif effect.link in side.peers:
-                side.peers[effect.link].hang_up(effect.reason)
+    def __init__(self, side: Side | None = None) -> None:
+        self._side = side
+        self._peers = side.peers if side else {}
 
     @property
     def has_links(self) -> bool:
-        return any(side.peers for side in self._sides)
+        return bool(self._peers)
+
+    def has_link(self, link: str) -> bool:
+        return link in self._peers
+
+    def apply(self, effect: Effect) -> None:
+        assert self._side is not None, "a worker that has no peers was asked to reach one"
+        if not isinstance(effect, HangUp):
+            self._side.apply(effect)
+        elif effect.link in self._peers:
+            self._peers[effect.link].hang_up(effect.reason)
 
     def hang_up(self, reason: str) -> None:
-        for side in self._sides:
-            for peer in side.peers.values():
-                peer.hang_up(reason)
+        for peer in self._peers.values():
+            peer.hang_up(reason)

@@ -1,16 +1,16 @@
 """The engine client: the front end's handle on its engine process. It imports no torch."""
 
 import asyncio
-import shutil
+import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from itertools import count
 
-from baton.config.server_args import ServerArgs
 from baton.core.kv_cache.events import CacheEvent
 from baton.core.messages import (
     Abort,
+    Counters,
     Finish,
     FinishReason,
     Load,
@@ -24,22 +24,24 @@ from baton.core.messages import (
 )
 from baton.core.shared_params import SharedParamsSender
 from baton.engine import messages
-from baton.engine.launch import ChildProcesses, spawn_children
-from baton.utils.admin_messages import AdminRequest, ChangeWeights, Flush, Pause, PauseMode
+from baton.engine.launch import ChildProcesses
+from baton.utils.admin_messages import AdminRequest, ChangeWeights, Flush
 from baton.utils.errors import RequestError, StartupError
-from baton.utils.rpc import receive_frame, send_at_once, send_frame
+from baton.utils.rpc import decoder, receive_frame, send_at_once, send_frame
 
 _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
 _CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
 _MIGRATION_S = 0.5  # both ends of a migration stay this long, so that its stream has somewhere to go
+_OUTPUTS, _STATUSES, _OBSERVATIONS = decoder(list[Output]), decoder(messages.Status), decoder(messages.Observations)
 
 
 class EngineClient:
     """Sends requests to the engine, and delivers its outputs. Every sample gets one last output, also if it dies."""
 
-    def __init__(self, children: ChildProcesses, commands: asyncio.StreamWriter, watchdog_timeout_s: float) -> None:
+    def __init__(self, commands: asyncio.StreamWriter, watchdog_timeout_s: float) -> None:
         self.loads = [Load()]  # for each DP rank
+        self.counters = [Counters()]
         self.weights = Weights()
         self.is_paused = False
         self.on_update: Callable[[messages.Update], None] = lambda update: None
@@ -59,32 +61,31 @@ class EngineClient:
         self._started: asyncio.Future[messages.EngineReady | messages.EngineFailed] = (
             asyncio.get_running_loop().create_future()
         )
-        self._children = children
+        self._is_updating = False  # at the request of any front end
         self._commands = commands
 
     @classmethod
     @asynccontextmanager
-    async def spawn(cls, args: ServerArgs) -> AsyncIterator["EngineClient"]:
-        async with spawn_children(args) as children:
-            replies, commands = await asyncio.open_unix_connection(sock=children.engine_socket)
-            send_at_once(commands)
-            client = cls(children, commands, args.watchdog_timeout)
-            tasks = [asyncio.create_task(work) for work in (client._listen(replies), client._watch(), client._wait())]
-            try:
-                yield client
-            finally:
-                client._fail("The worker is shutting down.")
-                for task in tasks:
-                    task.cancel()
-                commands.transport.abort()
+    async def connect(
+        cls, engine: socket.socket, watchdog_timeout_s: float, children: ChildProcesses | None = None
+    ) -> AsyncIterator["EngineClient"]:
+        """The front end that has started the `children` also learns how any of them has ended."""
+        replies, commands = await asyncio.open_unix_connection(sock=engine)
+        send_at_once(commands)
+        client = cls(commands, watchdog_timeout_s)
+        tasks = [asyncio.create_task(client._watch()), listening := asyncio.create_task(client._listen(replies))]
+        tasks.append(asyncio.create_task(client._wait(children, listening)))
+        try:
+            yield client
+        finally:
+            client._fail("The worker is shutting down.")
+            for task in tasks:
+                task.cancel()
+            commands.transport.abort()
 
-    async def start(self, start: messages.Start) -> messages.EngineReady:
-        self._children.start(start)
+    async def started(self) -> messages.EngineReady:
         if isinstance(started := await self._started, messages.EngineFailed):
             raise StartupError(started.message)
-        await self.flush_cache()  # its answer proves that commands arrive
-        shutil.rmtree(self._children.folder)  # every socket is connected
-        self.loads = started.loads
         return started
 
     @property
@@ -106,7 +107,7 @@ class EngineClient:
     @property
     def is_updating(self) -> bool:
         """Whether its weights are about to change, so that what arrives now will run under the new ones."""
-        return bool(self._updates)
+        return bool(self._updates) or self._is_updating
 
     @property
     def is_frozen(self) -> bool:
@@ -115,7 +116,8 @@ class EngineClient:
     @property
     def is_busy(self) -> bool:
         is_awaited = time.monotonic() < self._moved_s + _MIGRATION_S
-        return bool(self._open or self._calls or self.load.unwanted or self.load.sending or is_awaited)
+        has_work = any(load.replies or load.unwanted or load.sending for load in self.loads)  # for any front end
+        return bool(self._open or self._calls or has_work or is_awaited)
 
     def open(self, request: Submit | Prefill, sink: Sink) -> None:
         self._open[request.id] = sink, set(request.samples)
@@ -141,9 +143,6 @@ class EngineClient:
 
     async def call_admin(self, request: AdminRequest) -> None:
         """Raises RequestError if the request was not carried out. One that is cancelled here still is."""
-        if request == Pause(PauseMode.ABORT) or (isinstance(request, ChangeWeights) and request.aborts):
-            for id in self._open:
-                self._send(Abort(id))
         if (error := await self._call(request)) is None:
             raise RequestError(self.failure.result(), status=503)
         if error:
@@ -171,8 +170,8 @@ class EngineClient:
                     reply = messages.REPLIES.decode(await receive_frame(replies))
                 except (EOFError, OSError):
                     return  # the engine has died, and `_wait` will say how
-                if isinstance(reply, messages.Update):
-                    self._on_update(reply)
+                if isinstance(reply, messages.Delivery):
+                    self._on_delivery(reply)
                 elif isinstance(reply, messages.AdminResult):
                     if (outcome := self._calls.pop(reply.id, None)) is not None:
                         outcome.set_result(reply.error)
@@ -180,29 +179,42 @@ class EngineClient:
                     await asyncio.sleep(_CAUSE_S)
                     self._fail(reply.message)
                 else:
+                    self.loads, self.weights = reply.loads, reply.weights
+                    self.counters = [Counters() for _ in reply.loads]
                     self._started.set_result(reply)
                 await asyncio.sleep(0)  # a backlog of updates must not starve the streams that they feed
         except Exception as error:
             self._fail(f"The front end has failed: {error!r}.")
             raise
 
-    def _on_update(self, update: messages.Update) -> None:
+    def _on_delivery(self, delivery: messages.Delivery) -> None:
         if self.failure.done():
             return
-        if (self.weights, self.is_paused) != (update.weights, update.is_paused):
+        if delivery.state is not None:
+            self._on_state(delivery.state)
+        for outputs in delivery.outputs:
+            for output in _OUTPUTS.decode(outputs):
+                self._deliver(output)
+
+    def _on_state(self, state: messages.EngineState) -> None:
+        if (self.weights, self.is_paused) != (state.weights, state.is_paused):
             for notify in self.on_state_change:
                 notify()
-        self.loads, self.weights, self.is_paused = update.loads, update.weights, update.is_paused
-        if update.ranks_answer:
+        self.weights, self.is_paused, self._is_updating = state.weights, state.is_paused, state.is_updating
+        if state.ranks_answer:
             self._silent_s = 0.0
-        if update.progressed:
+        if state.progressed:
             self._stalled_s = 0.0
-        self.on_update(update)
-        for tell in self.on_cache_events if update.cache_events else ():
-            tell(update.cache_events)
-        self.on_public_events(update.public_events)
-        for output in update.outputs:
-            self._deliver(output)
+        self.loads, self.counters = list(self.loads), list(self.counters)  # observers keep the last ones
+        for status in map(_STATUSES.decode, state.statuses):
+            own = slice(status.first_dp_rank, status.first_dp_rank + len(status.loads))
+            self.loads[own], self.counters[own] = status.loads, status.counters
+            for tell in self.on_cache_events if status.cache_events else ():
+                tell(status.cache_events)
+        observations = list(map(_OBSERVATIONS.decode, state.observations))
+        self.on_update(messages.Update(self.loads, self.counters, observations))
+        for observed in observations:
+            self.on_public_events(observed.public_events)
 
     def _deliver(self, output: Output) -> None:
         sink, samples = self._open[output.id]
@@ -225,8 +237,10 @@ class EngineClient:
             self._silent_s = self._silent_s + tick_s if self.is_busy else 0.0
         self._fail(f"The engine has made no progress for {self._watchdog_timeout_s:g} s (--watchdog-timeout).")
 
-    async def _wait(self) -> None:
-        self._fail(await self._children.first_death())
+    async def _wait(self, children: ChildProcesses | None, listening: asyncio.Task[None]) -> None:
+        if children is None:
+            await asyncio.wait([listening])
+        self._fail(await children.first_death() if children else "The engine has gone.")
 
     def _fail(self, message: str) -> None:
         if not self.failure.done():

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.config.server_args import ServerArgs
+from baton.engine.broker import Broker
 from baton.engine.rank_messages import ControlResult, MoveExperts, TakeExpertLoads
-from baton.engine.step_loop import StepLoop
 from baton.parallel.moe.balance import Placement, balance, imbalance
 from baton.utils.admin_messages import DumpExperts, RecordExperts
 from baton.utils.errors import RequestError
@@ -49,16 +49,16 @@ class ExpertBalancer:
             raise RequestError(f"{file} cannot be written ({error.strerror}); the record is kept.") from None
         self._recorded = (self._recorded - dumped).clip(0)
 
-    async def run(self, loop: StepLoop) -> None:
+    async def run(self, broker: Broker) -> None:
         """Rebalances after each period of steps."""
         while True:
-            await _after_steps(loop, self._args.eplb_rebalance_num_iterations)
+            await _after_steps(broker, self._args.eplb_rebalance_num_iterations)
             await self._gather()
             loads, self._recent = self._recent, np.zeros_like(self._recent)
             if 1 / self._imbalance(loads) < self._args.eplb_min_rebalancing_utilization_threshold:
-                await self._rebalance(loads, loop)
+                await self._rebalance(loads, broker)
 
-    async def _rebalance(self, loads: Loads, loop: StepLoop) -> None:
+    async def _rebalance(self, loads: Loads, broker: Broker) -> None:
         before, moved = self._imbalance(loads), 0
         for layer, current in list(self._placements.items()):
             await asyncio.sleep(0)  # planning a layer takes milliseconds
@@ -73,7 +73,7 @@ class ExpertBalancer:
                 continue
             self._placements[layer], moved = placement, moved + 1
             if moved % self._args.eplb_rebalance_layers_per_chunk == 0:
-                await _after_steps(loop, 1, or_idle=True)
+                await _after_steps(broker, 1, or_idle=True)
         if moved:
             figures = moved, before, self._imbalance(loads)
             logger.info("Rebalanced %d layers: the busiest rank had %.2f times the mean load, and now %.2f", *figures)
@@ -89,9 +89,9 @@ class ExpertBalancer:
                 self._recorded[layer] += load * self._is_recording
 
 
-async def _after_steps(loop: StepLoop, steps: int, or_idle: bool = False) -> None:
-    last = loop.launched_steps + steps
-    await loop.until(lambda: loop.launched_steps >= last or (or_idle and not loop.steps_in_flight))
+async def _after_steps(broker: Broker, steps: int, or_idle: bool = False) -> None:
+    last = broker.launched_steps + steps
+    await broker.until(lambda: broker.launched_steps >= last or (or_idle and not broker.is_stepping))
 
 
 def _write(file: Path, loads: Loads) -> None:

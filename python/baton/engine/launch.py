@@ -1,4 +1,4 @@
-"""The child processes of one node, from both sides: its ranks, and on the first node the engine. It imports no torch.
+"""The child processes of one node, from both sides: its ranks, its scheduler, and on node 0 the engine. No torch here.
 
 The front end starts its children before it has found the model, so that they import their libraries meanwhile. It then
 sends each a `Start` on its standard input, and holds that pipe open. A child exits when the pipe closes, which happens
@@ -19,9 +19,10 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from threading import Thread
 from typing import Any, NoReturn
@@ -33,7 +34,7 @@ from baton.engine.messages import Start
 from baton.utils.process import name_process, signal_when_parent_dies, threads_for
 from baton.utils.rpc import encode_frame, read_frame
 
-_ENGINE, _LAUNCHER = "The engine process", "The rank launcher"
+_ENGINE, _SCHEDULER, _LAUNCHER = "The engine process", "The scheduler", "The rank launcher"
 _STOP_RANKS = signal.SIGUSR1  # until the launcher has forked any, it simply ends it
 _STOP_TIMEOUT_S = 30
 
@@ -57,7 +58,7 @@ class ChildProcesses:
     """The front end's handle on its child processes."""
 
     folder: str  # for the ranks' socket; only its owner can enter it
-    engine_socket: socket.socket  # for commands and replies; only the first node has its other end
+    engine_sockets: Sequence[socket.socket]  # for each front end; only the first node has their other ends
     _processes: dict[str, asyncio.subprocess.Process]
     _rank_death: asyncio.Future[str]
 
@@ -75,10 +76,11 @@ class ChildProcesses:
             for wait in waits:
                 wait.cancel()
         codes = {name: each.returncode for name, each in self._processes.items() if each.returncode is not None}
-        if self._rank_death.done() and codes.get(_ENGINE, 0) >= 0:
+        killed = [name for name in (_ENGINE, _SCHEDULER) if codes.get(name, 0) < 0]  # the others end because of that
+        if self._rank_death.done() and not killed:
             return self._rank_death.result()
-        name = _ENGINE if codes.get(_ENGINE, 0) < 0 else min(codes, key=codes.__getitem__)  # the killed is the cause
-        return _describe_exit(name, codes[name])
+        name = killed[0] if killed else min(codes, key=codes.__getitem__)
+        return describe_exit(name, codes[name])
 
 
 @asynccontextmanager
@@ -86,7 +88,7 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     folder, processes, ranks = tempfile.mkdtemp(prefix="baton-"), {}, args.local_ranks
     ours, launchers_end = os.pipe()
     _, pipe = await asyncio.get_running_loop().connect_read_pipe(_CausePipe, os.fdopen(ours, "rb", buffering=0))
-    engine_socket, engines_end = socket.socketpair()
+    engine_sockets, engines_ends = zip(*(socket.socketpair() for _ in range(args.tokenizer_worker_num)), strict=True)
 
     async def spawn(name: str, *command: object, pass_fds: tuple[int, ...] = ()) -> None:
         processes[name] = await asyncio.create_subprocess_exec(
@@ -104,11 +106,14 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
         finally:
             os.close(launchers_end)
         if args.node_rank == 0:
-            await spawn(_ENGINE, "baton.engine.process", folder, engines_end.fileno(), pass_fds=(engines_end.fileno(),))
-        engines_end.close()
-        yield ChildProcesses(folder, engine_socket, processes, pipe.cause)
+            descriptors = tuple(each.fileno() for each in engines_ends)
+            await spawn(_ENGINE, "baton.engine.process", folder, *descriptors, pass_fds=descriptors)
+        if len(args.schedulers) > 1 and args.node_rank in args.schedulers:
+            await spawn(_SCHEDULER, "baton.engine.scheduler", folder)
+        _close(engines_ends)
+        yield ChildProcesses(folder, engine_sockets, processes, pipe.cause)
     finally:
-        engines_end.close()
+        _close(engines_ends)
         for name, process in reversed(processes.items()):
             with suppress(ProcessLookupError):
                 if process.returncode is None and name == _LAUNCHER:
@@ -123,11 +128,16 @@ async def spawn_children(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
                 if process.returncode is None and not pipe.closed.is_set():
                     os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-        engine_socket.close()
+        _close(engine_sockets)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _describe_exit(name: str, code: int) -> str:
+def _close(sockets: Sequence[socket.socket]) -> None:
+    for each in sockets:
+        each.close()
+
+
+def describe_exit(name: str, code: int) -> str:
     return f"{name} was killed by signal {-code}." if code < 0 else f"{name} has failed."
 
 
@@ -147,17 +157,27 @@ def _environment(ranks: int) -> dict[str, str]:
 # The children's side
 
 
-def run_engine(main: Callable[[str, socket.socket, Start], object]) -> NoReturn:
-    """Runs `python -m baton.engine.process FOLDER SOCKET`."""
-    folder, front_end = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
-    front_end.set_inheritable(False)
-    _become_child("baton-engine")
-    start = _wait_for_start(folder)
+def run_engine(main: Callable[[str, list[socket.socket], Start], object]) -> NoReturn:
+    """Runs `python -m baton.engine.process FOLDER SOCKET...`."""
+    front_ends = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:]]
+    for front_end in front_ends:
+        front_end.set_inheritable(False)
+    _run_child("engine", partial(main, sys.argv[1], front_ends))
+
+
+def run_scheduler(main: Callable[[Start], object]) -> NoReturn:
+    """Runs `python -m baton.engine.scheduler FOLDER`."""
+    _run_child("scheduler", main)
+
+
+def _run_child(name: str, main: Callable[[Start], object]) -> NoReturn:
+    become_child(f"baton-{name}")
+    start = _wait_for_start(folder := sys.argv[1])
     _follow_front_end(folder, _end_process_group)
     try:
-        main(folder, front_end, start)
+        main(start)
     except Exception as error:
-        die("The engine", error)
+        die(f"The {name}", error)
     os._exit(1)
 
 
@@ -165,7 +185,7 @@ def run_ranks(main: Callable[[str, int, Start], object]) -> NoReturn:
     """Runs `python -m baton.engine.rank FOLDER PIPE RANK...`, and calls `main` in each rank's process."""
     folder, (cause_pipe, *ranks) = sys.argv[1], map(int, sys.argv[2:])
     os.set_inheritable(cause_pipe, False)
-    _become_child("baton-launcher")
+    become_child("baton-launcher")
     signal_when_parent_dies(signal.SIGKILL)  # nothing watches standard input meanwhile
     (hang_up := select.poll()).register(sys.stdin, select.POLLHUP)
     if hang_up.poll(0):  # the front end died before that was asked for
@@ -199,7 +219,7 @@ def _supervise(forked: dict[int, int], folder: str, cause_pipe: int) -> NoReturn
     _follow_front_end(folder, kill_ranks)
     pid, status = os.wait()
     with suppress(BrokenPipeError):
-        os.write(cause_pipe, _describe_exit(f"Rank {forked.pop(pid)}", os.waitstatus_to_exitcode(status)).encode())
+        os.write(cause_pipe, describe_exit(f"Rank {forked.pop(pid)}", os.waitstatus_to_exitcode(status)).encode())
     kill_ranks()
     while forked:
         del forked[os.wait()[0]]
@@ -220,7 +240,7 @@ def _fork_ranks(ranks: list[int], folder: str, cause_pipe: int) -> int:
     _supervise(forked, folder, cause_pipe)
 
 
-def _become_child(name: str) -> None:
+def become_child(name: str) -> None:
     # A supervisor may signal every process of a worker. The front end decides when they stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -1,7 +1,7 @@
-"""The messages between a front end and its engine process, beside those of the core."""
+"""The messages between the front ends and their engine process, beside those of the core."""
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.events import HandoffFailure
@@ -12,7 +12,6 @@ from baton.core.messages import (
     Counters,
     KernelChoice,
     Load,
-    Output,
     Prefill,
     RankReport,
     Submit,
@@ -65,6 +64,7 @@ class EngineReady(Struct, frozen=True, tag=True):
     choices: dict[str, str | int]
     kernels: dict[str, KernelChoice]  # by operation, of all ranks
     loads: list[Load]  # for each DP rank
+    weights: Weights
 
 
 class EngineFailed(Struct, frozen=True, tag=True):
@@ -73,27 +73,55 @@ class EngineFailed(Struct, frozen=True, tag=True):
     message: str
 
 
-class Update(Struct, frozen=True, tag=True):
-    """The engine's outputs and state after one turn of the step loop."""
+class Status(Struct, frozen=True, array_like=True):
+    """The state of one scheduler's DP ranks, for every front end."""
 
-    outputs: list[Output]
-    loads: list[Load]  # for each DP rank
-    counters: list[Counters]  # likewise
-    ranks: list[RankReport]  # those that have come since the last update
-    transfers: list[Transfer]
-    failures: list[HandoffFailure]
-    progressed: bool  # a step has finished, or none is due
-    ranks_answer: bool = True
+    first_dp_rank: int
+    loads: list[Load]
+    counters: list[Counters]
+    cache_events: dict[int, list[CacheEvent]]  # by DP rank
+
+
+class Observations(Struct, frozen=True, omit_defaults=True):
+    """What a scheduler has seen since its last report, for the front end that keeps the engine's metrics."""
+
+    ranks: list[RankReport] = []
+    transfers: list[Transfer] = []
+    failures: list[HandoffFailure] = []
     quarantines_s: list[float] = []  # the lengths of those that have ended
-    weights: Weights = Weights()
-    is_paused: bool = False
-    cache_events: dict[int, list[CacheEvent]] = {}  # by DP rank
     prefetches: list[SourceReport] = []
     public_events: dict[int, list[CacheEvent]] = {}  # the cache events as outside routers get them
 
 
+class EngineState(Struct, frozen=True, array_like=True):
+    """The state of the whole engine, and what its schedulers have reported since the last."""
+
+    statuses: list[Raw]
+    observations: list[Raw]
+    progressed: bool  # a step has finished, or none is due
+    ranks_answer: bool
+    weights: Weights
+    is_paused: bool
+    is_updating: bool
+
+
+class Delivery(Struct, frozen=True, tag=True):
+    """One scheduler's outputs for a front end, or the engine's state, or both."""
+
+    outputs: list[Raw]  # lists of `Output`
+    state: EngineState | None = None
+
+
+class Update(Struct, frozen=True):
+    """An `EngineState` as the front end's metrics and logs take it."""
+
+    loads: list[Load]  # for each DP rank
+    counters: list[Counters]  # likewise
+    observations: list[Observations] = []
+
+
 Command = Submit | Prefill | Abort | Suspend | SharedParams | AdminCall | Drain
-Reply = EngineReady | EngineFailed | Update | AdminResult
+Reply = EngineReady | EngineFailed | Delivery | AdminResult
 
 COMMANDS: msgspec.msgpack.Decoder[Command] = decoder(Command)
 REPLIES: msgspec.msgpack.Decoder[Reply] = decoder(Reply)

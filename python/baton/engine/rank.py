@@ -1,7 +1,8 @@
-"""A rank's process. It runs the plans that the engine sends, and decides nothing.
+"""A rank's process. It runs the plans that its scheduler sends, and decides nothing.
 
 A rank has two connections to the engine. Its main thread takes steps from one, and the commands that must fall between
-two steps. Its control thread takes from the other whatever must not wait behind a step.
+two steps. A control thread takes from the other whatever must not wait behind a step. If its scheduler has a process of
+its own, the rank has two such connections to that as well, and its steps come from there.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from baton.core.plan import Plan, StepResult
 from baton.disaggregation.rank_messages import CloseTransports, Grant, OpenTransports, Revoke, TransferCommand
 from baton.engine.launch import die, run_ranks
 from baton.engine.messages import Start
-from baton.engine.rank_connections import connect_to_engine
+from baton.engine.rank_connections import connect_to_engine, connect_to_scheduler
 from baton.engine.rank_messages import (
     CommitWeights,
     CompileGrammar,
@@ -79,10 +80,10 @@ class ControlThread:
         self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "baton-grammar")
         self._grammars: dict[int, object] = {}  # keeps them compiled
         on_fault(self._loop, partial(die, "This rank"))
+        threading.Thread(target=self._loop.run_forever, name="baton-transfer", daemon=True).start()
 
     def serve(self, connection: Callee) -> NoReturn:
         """This thread is never inside a collective, so it is the one that sees the engine go, also during a load."""
-        threading.Thread(target=self._loop.run_forever, name="baton-transfer", daemon=True).start()
         while True:
             command, answer = connection.receive(_ControlCommand)
             # These come during every step of a busy prefill worker. Waking the loop would take the GIL once more.
@@ -121,15 +122,23 @@ def _main(folder: str, rank: int, start: Start) -> None:
     name = f"{args.log_name} rank {rank}".strip() if args.topology.ranks > 1 else args.log_name
     quiet = args.log_level == "info" and rank != args.local_ranks[0]
     configure_logging("warning" if quiet else args.log_level, name)
+    control = ControlThread()
+
+    def serve(connection: Callee) -> None:
+        threading.Thread(
+            target=_or_die, args=(start, control.serve, connection), name="baton-control", daemon=True
+        ).start()
+
     try:
         connections = connect_to_engine(args, start.secrets, folder, rank)
+        serve(connections.control)
+        (init, answer), steps = connections.steps.receive(InitRank), connections.steps
+        if init.scheduler is not None:
+            steps, schedulers_control = connect_to_scheduler(args, start.secrets, init.scheduler, rank)
+            serve(schedulers_control)
     except (StartupError, EOFError, ConnectionError) as error:
         logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)
-    control = ControlThread()
-    serve = partial(_or_die, start, control.serve, connections.control)
-    threading.Thread(target=serve, name="baton-control", daemon=True).start()
-    init, answer = connections.steps.receive(InitRank)
     try:
         control.worker, transfers, tiers, ready = init_rank(start, rank, connections, init.rendezvous_port)
     except StartupError as error:
@@ -144,7 +153,7 @@ def _main(folder: str, rank: int, start: Start) -> None:
     gc.freeze()  # a full collection would otherwise walk all of torch
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     answer(InitResult(ready))
-    _run_steps(start, connections.steps, control.worker)
+    _run_steps(start, steps, control.worker)
 
 
 def _run_steps(start: Start, connection: Callee, worker: "RankWorker") -> NoReturn:

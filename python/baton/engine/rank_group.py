@@ -1,18 +1,23 @@
-"""The engine's side of its ranks: their registration at start-up, and their heartbeats afterwards."""
+"""Registration, from the side that listens: ranks and schedulers at start-up, and their heartbeats afterwards."""
 
 import asyncio
 import hmac
 import logging
 import secrets
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from typing import Protocol
 
 import msgspec
 
 from baton.config.server_args import ServerArgs
 from baton.core.handoff.protocol import HEARTBEATS_PER_TIMEOUT
+from baton.engine.messages import EngineFailed
 from baton.engine.rank_messages import (
+    RANK_CONNECTIONS,
     SOCKET,
     ConnectionKind,
     InitRank,
@@ -22,57 +27,90 @@ from baton.engine.rank_messages import (
     Register,
     shared_settings,
 )
+from baton.engine.scheduler_messages import FromScheduler
+from baton.parallel.topology import ParallelRank
 from baton.utils.auth import PeerSecrets, prove
 from baton.utils.errors import StartupError, differences
 from baton.utils.modes import Mode
 from baton.utils.net import is_loopback, keep_alive, listen
-from baton.utils.rpc import Caller, encode_frame, receive_frame, send_at_once
+from baton.utils.rpc import Caller, Duplex, encode_frame, receive_frame, send_at_once
 from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
+SILENT_RANK = "a rank of this worker has gone silent"
 _MAX_REGISTER_BYTES = 1 << 20
 _GREETING_TIMEOUT_S = 30
 
 
+class Pingable(Protocol):
+    """A rank or a scheduler, as far as its heartbeat goes."""
+
+    def call(self, request: Ping, answer: type[bool], /) -> asyncio.Future[bool]: ...
+
+
 @dataclass(frozen=True)
 class RankHandle:
-    """The engine's two connections to a rank, and what the rank reported when it was ready."""
+    """The two connections to a rank."""
 
     steps: Caller
     control: Caller
-    ready: RankReady
 
 
-class RankRegistry:
-    """Waits for every rank to connect and prove itself, and then for all to load the model."""
+class Registry:
+    """Waits for ranks and schedulers to connect and prove themselves, and tells of any that is lost.
 
-    def __init__(self, args: ServerArgs, peer_secrets: PeerSecrets, on_loss: Callable[[str], None]) -> None:
-        self._args = args
+    The engine has one for all of them. A scheduler in a process of its own has one for its ranks.
+    """
+
+    def __init__(
+        self,
+        args: ServerArgs,
+        peer_secrets: PeerSecrets,
+        ranks: Sequence[int],
+        scheduler_nodes: Sequence[int],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self.on_message: Callable[[int, FromScheduler], None] = lambda scheduler, message: None
+        self._args, self._ranks, self._nodes = args, ranks, scheduler_nodes
         self._secret = peer_secrets.accepted[0]
         self._on_loss = on_loss
+        self._absent = {*product(ranks, RANK_CONNECTIONS), *product(scheduler_nodes, [ConnectionKind.SCHEDULER])}
         self._connections: dict[tuple[int, ConnectionKind], Caller] = {}
-        self._rendezvous_port = 0
-        self._complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._addresses: dict[tuple[int, ConnectionKind], tuple[str, int] | None] = {}
+        self._complete = asyncio.Event()
 
-    async def ranks(self, folder: str) -> list[RankHandle]:
-        args, numbers = self._args, range(self._args.topology.ranks)
+    @property
+    def schedulers(self) -> list[Caller]:
+        return [self._connections[node, ConnectionKind.SCHEDULER] for node in self._nodes]
+
+    async def listen(self, listener: socket.socket) -> None:
+        self._server = await asyncio.start_server(self._admit, sock=listener)
+
+    async def ranks(self) -> dict[int, RankHandle]:
+        await self._complete.wait()
+        self._server.close()
+        return {n: RankHandle(*(self._connections[n, kind] for kind in RANK_CONNECTIONS)) for n in self._ranks}
+
+    async def load(self, folder: str) -> list[RankReady]:
+        """The engine's part: it waits until all have come, and has the ranks load the model."""
+        args = self._args
         if args.nnodes == 1:
-            server = await asyncio.start_unix_server(self._admit, f"{folder}/{SOCKET}")
+            self._server = await asyncio.start_unix_server(self._admit, f"{folder}/{SOCKET}")
         else:
-            server = await asyncio.start_server(self._admit, sock=listen(*args.dist_address(), "--dist-init-addr"))
+            await self.listen(listen(*args.dist_address(), "--dist-init-addr"))
             logger.info("Waiting for the ranks of %d nodes at %s", args.nnodes, args.dist_init_addr)
         try:
-            await asyncio.wait_for(self._complete, args.dist_timeout)
+            ranks = await asyncio.wait_for(self.ranks(), args.dist_timeout)
         except TimeoutError:
-            absent = ", ".join(str(n) for n in numbers if (n, ConnectionKind.STEPS) not in self._connections)
-            raise StartupError(f"Ranks {absent} did not come in {args.dist_timeout:g} s (--dist-timeout).") from None
-        server.close()
-        steps, control = ([self._connections[n, kind] for n in numbers] for kind in ConnectionKind)
-        loading = [caller.call(InitRank(self._rendezvous_port), InitResult) for caller in steps]
+            raise StartupError(
+                f"{self._absentees()} did not come in {args.dist_timeout:g} s (--dist-timeout)."
+            ) from None
+        loading = [rank.steps.call(self._init_of(number), InitResult) for number, rank in ranks.items()]
         # Replayed graphs and symmetric memory have no timeout, so the others would wait for a frozen rank for good.
         frozen = partial(self._on_loss, f"A rank has been silent for {args.dist_timeout:g} s (--dist-timeout).")
-        heartbeat = asyncio.create_task(RankHeartbeat(control, args.dist_timeout).watch(lambda: True, frozen))
+        everyone = [*(rank.control for rank in ranks.values()), *self.schedulers]
+        heartbeat = asyncio.create_task(RankHeartbeat(everyone, args.dist_timeout).watch(lambda: True, frozen))
         try:
             for loaded in asyncio.as_completed(loading):
                 if isinstance(outcome := (await loaded).outcome, str):
@@ -81,7 +119,17 @@ class RankRegistry:
             heartbeat.cancel()
         ready = [outcome for loaded in loading if isinstance(outcome := loaded.result().outcome, RankReady)]
         self._check_alike(ready)
-        return list(map(RankHandle, steps, control, ready))
+        return ready
+
+    def _absentees(self) -> str:
+        ranks = sorted({number for number, kind in self._absent if kind is not ConnectionKind.SCHEDULER})
+        return f"Ranks {', '.join(map(str, ranks))}" if ranks else f"The scheduler of node {min(self._absent)[0]}"
+
+    def _init_of(self, rank: int) -> InitRank:
+        dp_rank, shares = ParallelRank(self._args.topology, rank).dp_rank, self._args.schedulers
+        node = next(node for node, share in shares.items() if dp_rank in share)
+        _, port = self._addresses[0, ConnectionKind.STEPS] or ("", 0)
+        return InitRank(port, self._addresses.get((node, ConnectionKind.SCHEDULER)))
 
     def _check_alike(self, ready: list[RankReady]) -> None:
         for number, rank in enumerate(ready):
@@ -107,39 +155,52 @@ class RankRegistry:
         refusal = self._refusal(register, nonce)
         writer.write(encode_frame(refusal))
         if refusal:
-            logger.warning("Refused rank %d: %r", register.rank, refusal)
+            logger.warning("Refused %s: %r", _name_of(register).lower(), refusal)
             writer.close()
             return
         if self._args.nnodes > 1:
             connection = writer.get_extra_info("socket")
-            keep_alive(connection, self._args.node_timeout, is_always_read=register.kind is ConnectionKind.CONTROL)
-        if register.kind is ConnectionKind.STEPS:
+            keep_alive(connection, self._args.node_timeout, is_always_read=register.kind is not ConnectionKind.STEPS)
+        if register.kind is not ConnectionKind.CONTROL:
             send_at_once(writer)
-        caller = self._connections[register.rank, register.kind] = Caller(reader, writer)
-        spawn(self._listen(register.rank, caller))
-        if register.rank == 0:
-            self._rendezvous_port = register.rendezvous_port
-        if len(self._connections) == len(ConnectionKind) * self._args.topology.ranks and not self._complete.done():
-            self._complete.set_result(None)
+        key = register.number, register.kind
+        caller = Duplex(reader, writer) if register.kind is ConnectionKind.SCHEDULER else Caller(reader, writer)
+        self._connections[key], self._addresses[key] = caller, register.address
+        spawn(self._listen(register, caller))
+        self._absent.remove(key)
+        if not self._absent:
+            self._complete.set()
 
     def _refusal(self, register: Register, nonce: bytes) -> str:
         if not hmac.compare_digest(register.proof, prove(self._secret, "rank", nonce)):
             return "the nodes have different values of --disaggregation-secret, or none and different keys"
         if different := differences(register.settings, shared_settings(self._args)):
             return f"the nodes have different settings: {different}"
-        if not 0 <= register.rank < self._args.topology.ranks or (register.rank, register.kind) in self._connections:
-            return "another node has the same --node-rank"
-        return ""
+        return "" if (register.number, register.kind) in self._absent else "another node has the same --node-rank"
 
-    async def _listen(self, rank: int, caller: Caller) -> None:
-        await caller.listen()
-        self._on_loss(f"Rank {rank} has gone.")
+    async def _listen(self, register: Register, caller: Caller) -> None:
+        if isinstance(caller, Duplex):
+            scheduler = self._nodes.index(register.number)
+            await caller.serve(FromScheduler, lambda message: self._receive(scheduler, message))
+        else:
+            await caller.listen()
+        self._on_loss(f"{_name_of(register)} has gone.")
+
+    def _receive(self, scheduler: int, message: FromScheduler) -> None:
+        if isinstance(message, EngineFailed):
+            self._on_loss(message.message)
+        else:
+            self.on_message(scheduler, message)
+
+
+def _name_of(register: Register) -> str:
+    return f"{'The scheduler of node' if register.kind is ConnectionKind.SCHEDULER else 'Rank'} {register.number}"
 
 
 class RankHeartbeat:
-    """Notices a frozen rank. The engine would otherwise vouch for it, to peers and to the gateway, for good."""
+    """Notices a frozen rank or scheduler. The worker would otherwise vouch for it, to peers and gateways, for good."""
 
-    def __init__(self, ranks: Sequence[Caller], timeout_s: float) -> None:
+    def __init__(self, ranks: Sequence[Pingable], timeout_s: float) -> None:
         self.is_lost = False
         self._ranks = ranks
         self._interval_s = timeout_s / HEARTBEATS_PER_TIMEOUT

@@ -1,4 +1,4 @@
-"""The messages between the engine and a rank, on any node."""
+"""The messages between a rank, on any node, and the engine or its scheduler."""
 
 from enum import StrEnum
 
@@ -21,31 +21,36 @@ _OF_ONE_NODE = (
     *("node_rank", "dist_init_addr", "host", "port", "log_level", "base_gpu_id", "gpu_id_step"),
     *("model_path", "download_dir", "tokenizer_path", "chat_template", "disaggregation_ib_device"),
     *("disaggregation_bootstrap_port", "speculative_draft_model_path", "hicache_storage_backend_extra_config"),
-    "init_expert_location",
+    *("init_expert_location", "tokenizer_worker_num"),
 )
 
 
 class ConnectionKind(StrEnum):
-    """A rank connects twice: for steps, and for the commands that must not wait behind one."""
+    """A rank connects twice: for steps, and for the commands that must not wait behind one. A scheduler does once."""
 
     STEPS = "steps"
     CONTROL = "control"
+    SCHEDULER = "scheduler"
+
+
+RANK_CONNECTIONS = ConnectionKind.STEPS, ConnectionKind.CONTROL
 
 
 class Register(Struct, frozen=True):
-    """A rank's answer to the nonce with which the engine opens a connection. A refusal follows, or nothing."""
+    """The answer to the nonce with which the listening side opens a connection. A refusal follows, or nothing."""
 
-    rank: int
+    number: int  # a rank's own, or a scheduler's node's
     kind: ConnectionKind
     proof: bytes
     settings: dict[str, str]
-    rendezvous_port: int  # rank 0's, for torch.distributed
+    address: tuple[str, int] | None  # where a scheduler listens for its ranks, or rank 0 for torch.distributed
 
 
 class InitRank(Struct, frozen=True, tag=True):
     """All ranks have registered, and may load. It is answered by an InitResult."""
 
     rendezvous_port: int
+    scheduler: tuple[str, int] | None = None  # from which its steps come, if not from the engine
 
 
 class CompileGrammar(Struct, frozen=True, tag=True):

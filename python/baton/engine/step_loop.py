@@ -6,9 +6,8 @@ One serves every role and topology.
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -17,15 +16,18 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
+from baton.config.server_args import ServerArgs
 from baton.core.data_parallel import DataParallelController, Step
 from baton.core.handoff.events import Effect, HandoffFailure, PeerEvent
 from baton.core.kv_cache.tier_calls import Fault, SourceReport, TierCall, TierDone, TierResult
-from baton.core.messages import Abort, FinishReason, Prefill, RankReport, SamplingParams, Source, Submit, Suspend
+from baton.core.lockstep import Agreement, Proposal, Wake
+from baton.core.messages import Abort, FinishReason, Output, Prefill, SamplingParams, Source, Submit, Suspend
 from baton.core.scheduler import NON_FINITE
 from baton.core.shared_params import SharedParams, unpacked
-from baton.engine.messages import Drain, Update
+from baton.engine.messages import Drain, Observations, Status
 from baton.engine.rank_group import RankHandle, RankHeartbeat
 from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
+from baton.engine.scheduler_messages import Report
 from baton.utils.rpc import encode
 from baton.utils.tasks import rest_after
 
@@ -33,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _COMMANDS_IN_A_TURN_S = 0.005
 _FAULT_LOG_INTERVAL_S = 60
+_REPORT_INTERVAL_S = 0.002  # for each other scheduler
 
 
 @dataclass(frozen=True)
@@ -45,46 +48,57 @@ class _Finished:
 _Event = Submit | Prefill | Abort | Suspend | Drain | PeerEvent | TierDone | _Finished
 
 
+def heartbeat_s(args: ServerArgs) -> float:
+    """How often the watchdog must hear from a busy engine."""
+    return min(1.0, args.watchdog_timeout / 4)
+
+
+def report_interval_s(args: ServerArgs) -> float:
+    """The least time between two reports that have no outputs. It keeps their total rate the same for any worker."""
+    return _REPORT_INTERVAL_S * (len(args.schedulers) - 1)
+
+
 class StepLoop:
     """Runs a turn of the core whenever events have come. Ranks do the work, so peers are answered during a step."""
 
     def __init__(
         self,
+        args: ServerArgs,
         core: DataParallelController,
-        ranks: Sequence[Sequence[RankHandle]],
+        ranks: Mapping[int, Sequence[RankHandle]],
         heartbeat: RankHeartbeat,
-        to_front_end: Callable[[Update], None],
-        heartbeat_s: float,
+        to_broker: Callable[[Report | Proposal], None],
+        to_manager: Callable[[Sequence[Effect]], None],
     ) -> None:
-        """`ranks` has those of each DP rank."""
-        self.to_manager: Callable[[Sequence[Effect]], None] = _no_manager
-        self.steps_in_flight = self.launched_steps = 0
+        """`ranks` has those of each of the core's DP ranks."""
+        self._launched_steps = 0
         self._core = core
         self._ranks = ranks
-        self._control = [rank.control for members in ranks for rank in members]
+        self._control = [rank.control for members in ranks.values() for rank in members]
         # By key, shared parameters and the compilation of their grammar.
         self._shared: dict[int, tuple[SamplingParams, asyncio.Future[Any] | None]] = {}
         self._heartbeat = heartbeat
         self._compiling: dict[int, Submit] = {}
-        self._to_front_end = to_front_end
-        self._heartbeat_s = heartbeat_s
+        self._to_broker, self._to_manager = to_broker, to_manager
+        self._front_ends = args.tokenizer_worker_num
+        self._heartbeat_s, self._report_interval_s = heartbeat_s(args), report_interval_s(args)
         self._loop = asyncio.get_running_loop()
         self._events: list[_Event] = []
         self._commands: deque[Submit | Prefill | Abort | Suspend | Drain] = deque()
-        self._has_turn = False
-        self._rests_until_s = 0.0
+        self._has_turn = self._progressed = False
+        self._rests_until_s = self._report_due_s = 0.0
         self._alarm: asyncio.TimerHandle | None = None
-        self._reports: list[RankReport] = []
-        self._graph_steps = [0] * len(ranks)  # only ranks know
+        self._late_report: asyncio.TimerHandle | None = None
+        self._observed = Observations()
+        self._graph_steps = dict.fromkeys(ranks, 0)  # only ranks know
         self._holds: set[str] = set()
         self._held: dict[int, Submit] = {}
-        self._admin_requests = 0
         self._quiet_until_s: dict[tuple[Source, Fault | None], float] = {}
-        self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._checks: dict[asyncio.Future[bool], tuple[Callable[[], bool], bool]] = {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._core.is_busy or self._commands or self._compiling or self._held or self._admin_requests)
+        return bool(self._core.is_busy or self._core.is_stepping or self._commands or self._compiling or self._held)
 
     def take(self, command: Submit | Prefill | Abort | Suspend | SharedParams | Drain) -> None:
         """Accepts a command. A request waits here until the ranks have compiled its grammar, so that no step has to."""
@@ -131,21 +145,22 @@ class StepLoop:
         for id in list(self._held):
             self._admit(self._held.pop(id))
 
-    @contextmanager
-    def during_admin_request(self) -> Iterator[None]:
-        """Keeps the watchdog hearing that the engine is alive, while an admin request takes its time."""
-        self._admin_requests += 1
-        self.post(None)
-        try:
-            yield
-        finally:
-            self._admin_requests -= 1
+    def agree(self, message: Wake | Agreement) -> None:
+        """Launches an agreed step at once, so that a later command finds every rank between the same two steps."""
+        if isinstance(message, Wake):
+            has_news = self._core.wake(message)
+        else:
+            if step := self._core.agree(message):
+                self._launch(step)
+            has_news = True
+        if has_news:
+            self.post(None)
 
-    def until(self, condition: Callable[[], bool]) -> asyncio.Future[None]:
-        """Ends after the first turn from now on that leaves no command unhandled, and the condition true."""
-        self._waits[met := self._loop.create_future()] = condition
+    def check(self, condition: Callable[[], bool], waits: bool) -> asyncio.Future[bool]:
+        """Tests a condition after the next turn that leaves no command unhandled, and if it `waits` until it holds."""
+        self._checks[answer := self._loop.create_future()] = condition, waits
         self.post(None)
-        return met
+        return answer
 
     def post(self, event: _Event | None) -> None:
         """Queues an event for the next turn. None only asks for a turn."""
@@ -161,27 +176,38 @@ class StepLoop:
         if (now_s := time.monotonic()) < self._rests_until_s:
             self._loop.call_later(self._rests_until_s - now_s, self._turn)
             return
-        progressed = not self.steps_in_flight and not self._heartbeat.is_lost
+        self._progressed |= not self._core.is_stepping and not self._heartbeat.is_lost
         self._core.tick(now_s)
         for event in self._take_events():
             match event:
                 case _Finished():
                     self._process_result(event)
-                    progressed = True
                 case Drain():
                     self._core.drain()
                 case _:
                     self._core.handle(event)
         for step in iter(self._core.plan, None):
             self._launch(step)
-        self._report(progressed)
+        for proposal in self._core.take_proposals():
+            self._to_broker(proposal)
+        self._empty_outbox()
+        outputs, answers = self._core.take_outputs(), self._answers()
+        if outputs or answers or now_s >= self._report_due_s:
+            self._report(outputs)
+        elif self._late_report is None:
+            self._late_report = self._loop.call_later(self._report_due_s - now_s, self._report, [])
+        for answer, holds in answers:
+            answer.set_result(holds)
         self._set_alarm()
-        for met, condition in [] if self._commands else list(self._waits.items()):
-            if not met.done() and condition():
-                met.set_result(None)
-            if met.done():
-                del self._waits[met]
         self._rests_until_s = time.monotonic() + rest_after(time.monotonic() - now_s)
+
+    def _answers(self) -> list[tuple[asyncio.Future[bool], bool]]:
+        answers = []
+        for answer, (condition, waits) in [] if self._commands else list(self._checks.items()):
+            if (holds := condition()) or not waits:
+                del self._checks[answer]
+                answers += [] if answer.cancelled() else [(answer, holds)]
+        return answers
 
     def _take_events(self) -> Iterator[_Event]:
         """The events of this turn. A flood of commands is spread over turns, so that steps and peers do not wait."""
@@ -199,8 +225,7 @@ class StepLoop:
         for dp_rank, plan in step.items():
             encoded = Raw(encode(replace(plan, pins=())))
             answers[dp_rank] = [rank.steps.call(encoded, StepOutput) for rank in self._ranks[dp_rank]]
-        self.steps_in_flight += 1
-        self.launched_steps += 1
+        self._launched_steps += 1
         everyone = asyncio.gather(*(answer for members in answers.values() for answer in members))
         everyone.add_done_callback(lambda _: self.post(_Finished(answers)))
 
@@ -210,7 +235,7 @@ class StepLoop:
         everyone.add_done_callback(lambda _: self.post(TierDone(call.dp_rank, call.id, _of_all(everyone.result()))))
 
     def _process_result(self, finished: _Finished) -> None:
-        self.steps_in_flight -= 1
+        self._progressed = True
         results = {}
         for dp_rank, answers in finished.answers.items():
             for stepped in (answer.result() for answer in answers):
@@ -218,45 +243,52 @@ class StepLoop:
                     results[dp_rank] = stepped.result
                     self._graph_steps[dp_rank] = stepped.graph_steps
                 if stepped.report is not None:
-                    self._reports.append(stepped.report)
+                    self._observed.ranks.append(stepped.report)
         self._core.process_result(results)
 
     def _set_alarm(self) -> None:
         """Asks for a turn at the core's next deadline, and soon enough for the watchdog to hear from the engine."""
         if self._alarm is not None:
             self._alarm.cancel()
-        if (deadline_s := self._core.deadline_s) is not None or self.is_busy:
+        if (deadline_s := self._core.deadline_s) is not None or self.is_busy or self._heartbeat.is_lost:
             patience_s = self._heartbeat_s if deadline_s is None else deadline_s - time.monotonic()
             self._alarm = self._loop.call_later(min(self._heartbeat_s, patience_s), self.post, None)
 
-    def _report(self, progressed: bool) -> None:
-        outbox = self._core.take_outbox()
-        if outbox.effects:
-            self.to_manager(outbox.effects)
+    def _empty_outbox(self) -> None:
+        outbox, observed = self._core.take_outbox(), self._observed
+        self._to_manager(outbox.effects)
         for call in outbox.tier_calls:
             self._call_tier(call)
         _log_failures(outbox.failures)
         self._log_faults(outbox.prefetches)
-        update = Update(
-            outputs=self._core.take_outputs(),
-            loads=self._core.loads(),
-            counters=[replace(r.counters(), graph_steps=self._graph_steps[r.dp_rank]) for r in self._core.ranks],
-            ranks=self._reports,
-            transfers=outbox.transfers,
-            failures=outbox.failures,
-            quarantines_s=outbox.quarantines_s,
-            progressed=progressed,
-            ranks_answer=not self._heartbeat.is_lost,
-            weights=self._core.weights,
-            is_paused=self._core.is_paused,
-            cache_events=self._core.take_cache_events(),
-            prefetches=outbox.prefetches,
-            public_events=self._core.take_public_events(),
-        )
-        self._reports = []
-        if failed := {o.id for o in update.outputs if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
+        observed.transfers.extend(outbox.transfers)
+        observed.failures.extend(outbox.failures)
+        observed.quarantines_s.extend(outbox.quarantines_s)
+        observed.prefetches.extend(outbox.prefetches)
+
+    def _report(self, outputs: list[Output]) -> None:
+        if self._late_report is not None:
+            self._late_report.cancel()
+        core, ended = self._core, [output for output in outputs if output.finish is not None]
+        if failed := {o.id for o in ended if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
             logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
-        self._to_front_end(update)
+        counters = [replace(rank.counters(), graph_steps=self._graph_steps[rank.dp_rank]) for rank in core.ranks]
+        status = Status(core.ranks[0].dp_rank, core.loads(), counters, core.take_cache_events())
+        self._observed.public_events.update(core.take_public_events())
+        report = Report(
+            {number: Raw(encode(own)) for number, own in _by_front_end(outputs, self._front_ends).items()},
+            Raw(encode(status)),
+            Raw(encode(self._observed)),
+            [output.id for output in ended],
+            *core.take_totals(),
+            self._launched_steps,
+            core.is_stepping,
+            self._progressed,
+            not self._heartbeat.is_lost,
+        )
+        self._observed, self._progressed, self._late_report = Observations(), False, None
+        self._report_due_s = time.monotonic() + self._report_interval_s
+        self._to_broker(report)
 
     def _log_faults(self, reports: Sequence[SourceReport]) -> None:
         """Logs each kind of fault now and then, since a full store fails every write."""
@@ -264,6 +296,16 @@ class StepLoop:
             if self._quiet_until_s.get(kind := (report.source, report.fault), 0.0) <= time.monotonic():
                 self._quiet_until_s[kind] = time.monotonic() + _FAULT_LOG_INTERVAL_S
                 logger.warning("A prefix source has failed (%s, %s), which costs only hits: %r", *kind, report.detail)
+
+
+def _by_front_end(outputs: list[Output], front_ends: int) -> dict[int, list[Output]]:
+    """Each front end numbers its requests in steps of `front_ends`, from its own number on."""
+    if front_ends == 1:
+        return {0: outputs} if outputs else {}
+    shares = defaultdict(list)
+    for output in outputs:
+        shares[output.id % front_ends].append(output)
+    return shares
 
 
 def _of_all(results: Sequence[TierResult]) -> TierResult:
@@ -283,7 +325,3 @@ def _log_failures(failures: Sequence[HandoffFailure]) -> None:
         more = f", and {len(others)} more" if others else ""
         outcome = "; computing the prompt here" if fell_back else ""
         logger.warning("A hand-off failed (%s, room %s%s): %r%s", cause, first.room, more, detail, outcome)
-
-
-def _no_manager(effects: Sequence[Effect]) -> None:
-    raise AssertionError("a worker that has no peers was asked to reach one")

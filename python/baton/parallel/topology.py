@@ -48,7 +48,12 @@ class Topology:
         return [ParallelRank(self, rank) for rank in range(self.ranks)]
 
     def members(self, dp_rank: int) -> list[int]:
-        return [rank_info.rank for rank_info in self.rank_infos if rank_info.dp_rank == dp_rank]
+        first = self.first_member(dp_rank)
+        return [first + stage * self.tp + shard for stage in range(self.pp) for shard in range(self.attention_ranks)]
+
+    def first_member(self, dp_rank: int) -> int:
+        replica, group = divmod(dp_rank, self.dp)
+        return replica * self.pp * self.tp + group * self.attention_ranks
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The ASGI application, and the routes for health, information and aborts that workers and the gateway share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import cache
 from typing import Annotated, Any
@@ -19,10 +19,12 @@ from baton.server import info
 from baton.server.api.http import RouteSpec, install_error_handlers, json_response, read_json
 from baton.server.api.openapi import openapi_document
 from baton.server.api.parsing import Schema, parse
-from baton.server.api.routes import model_router
+from baton.server.api.routes import model_router, store_router
 from baton.server.auth import IS_ADMIN, AuthMiddleware, needs_admin_key
+from baton.server.forwarding import serve_in_first
 from baton.server.frontend import Frontend
 from baton.server.observe.http_log import HttpLog
+from baton.server.response_store import ResponseService
 from baton.server.types import Job
 from baton.utils.auth import Keys
 from baton.utils.errors import RequestError
@@ -43,15 +45,20 @@ def build_app(
     frontend: Frontend,
     settings: Mapping[str, Any],
     storing: ResponseStoreArgs,
-    own: Sequence[APIRouter],
+    admin: APIRouter,
     keys: Keys,
     peer_secret: str = "",
+    relay: APIRouter | None = None,
 ) -> ASGIApp:
-    """Puts the shared routes and `own` behind the auth middleware and the HTTP log. `peer_secret` is a gateway's."""
+    """Puts all routes behind the auth middleware and the HTTP log. `peer_secret` is a gateway's, `relay` a worker's."""
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
-    routers = [model_router(frontend, storing), _info_router(frontend, settings), _control_router(frontend), *own]
-    app.router.routes += [route for router in routers for route in router.routes]
+    store = ResponseService(frontend.group, storing)
+    by_any = [model_router(frontend, store), _health_router(frontend), *filter(None, [relay])]
+    by_first = [store_router(store), _info_router(frontend, settings), _control_router(frontend), admin]
+    app.router.routes += [route for router in (*by_any, *by_first) for route in router.routes]
+    serve_in_first(frontend.group, app, (route for router in by_first for route in router.routes))
+    frontend.metrics.share(frontend.group)
     document = cache(lambda: openapi_document(routes))
 
     @app.get("/openapi.json")
@@ -66,6 +73,7 @@ def build_app(
 def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
     def endpoint(answer: Callable[[], Any]) -> Callable[[], Awaitable[Response]]:
         async def describe() -> Response:
+            await frontend.group.gather_counts()
             return json_response(answer())
 
         return describe
@@ -86,6 +94,7 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
         if format != "json":
             message = "format must be json; /metrics has the loads for Prometheus."
             raise RequestError(message, param="format", code="unsupported_parameter")
+        await frontend.group.gather_counts()
         return json_response(info.loads(frontend, settings, dp_rank))
 
     @router.get("/v1/models/{name:path}")
@@ -95,12 +104,13 @@ def _info_router(frontend: Frontend, settings: Mapping[str, Any]) -> APIRouter:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
+        await frontend.group.gather_counts()
         return Response(frontend.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return router
 
 
-def _control_router(frontend: Frontend) -> APIRouter:
+def _health_router(frontend: Frontend) -> APIRouter:
     router = APIRouter(default_response_class=Response)
 
     @router.get("/health")
@@ -116,6 +126,12 @@ def _control_router(frontend: Frontend) -> APIRouter:
         backend = frontend.backend
         is_well = frontend.is_healthy and (backend.is_busy or backend.is_paused or await _generates(frontend.current()))
         return Response(status_code=200 if is_well else 503)
+
+    return router
+
+
+def _control_router(frontend: Frontend) -> APIRouter:
+    router = APIRouter(default_response_class=Response)
 
     @router.get("/flush_cache", response_class=PlainTextResponse)
     @router.post("/flush_cache", response_class=PlainTextResponse)
@@ -134,6 +150,7 @@ def _control_router(frontend: Frontend) -> APIRouter:
             raise needs_admin_key("abort_all")
         if abort.abort_all or abort.rid:
             frontend.abort_requests("" if abort.abort_all else abort.rid, by_prefix=is_admin)
+            await frontend.group.settle()
         return Response()
 
     router.routes.append(RouteSpec("/abort_request", abort_request, ("POST",), AbortRequest))

@@ -5,11 +5,12 @@ import random
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
 from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.core.messages import (
@@ -31,6 +32,7 @@ from baton.server import checks
 from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
+from baton.server.group import FrontEndGroup
 from baton.server.observe.metrics import Origin, clipped
 from baton.server.observe.observer import Observer
 from baton.server.output_processor import OutputProcessor, OutputQueue
@@ -63,10 +65,15 @@ class _Reservation:
 class Backlog:
     """The count of samples that wait for their first output, which --max-queued-requests limits."""
 
-    def __init__(self, limit: int) -> None:
-        self.samples = 0
+    def __init__(self, limit: int, group: FrontEndGroup) -> None:
+        self._counts, self._own = group.waiting, group.number
         self._limit = limit
         self._reserved: dict[int, _Reservation] = {}
+
+    @property
+    def samples(self) -> int:
+        """Those of all front ends."""
+        return sum(self._counts)
 
     @property
     def is_full(self) -> bool:
@@ -82,13 +89,13 @@ class Backlog:
         samples = min(sum(job.n for job in jobs), checks.MAX_SAMPLES)
         expiry = asyncio.get_running_loop().call_later(_RESERVED_S, self.release, jobs, samples)
         self._reserved[id(jobs)] = _Reservation(samples, expiry)
-        self.samples += samples
+        self._counts[self._own] += samples
 
     def release(self, jobs: Sequence[Job], at_most: int) -> None:
         if (reservation := self._reserved.get(id(jobs))) is None:
             return
         released = min(at_most, reservation.samples)
-        self.samples -= released
+        self._counts[self._own] -= released
         reservation.samples -= released
         if not reservation.samples:
             self._reserved.pop(id(jobs)).expiry.cancel()
@@ -96,15 +103,28 @@ class Backlog:
     def watch(self, samples: Sequence[int], sink: Sink) -> Sink:
         """Wraps a sink, so that each sample counts until its first output."""
         waiting = set(samples)
-        self.samples += len(waiting)
+        self._counts[self._own] += len(waiting)
 
         def counted(output: Output) -> None:
             if output.sample in waiting:
                 waiting.remove(output.sample)
-                self.samples -= 1
+                self._counts[self._own] -= 1
             sink(output)
 
         return counted
+
+
+class _AbortRequests(Struct, frozen=True):
+    """Tells the other front ends of a call to `/abort_request`."""
+
+    rid: bytes  # MessagePack cannot carry a lone surrogate
+    by_prefix: bool
+
+
+class _ModelPath(Struct, frozen=True):
+    """Tells the other front ends where the weights have last been read from."""
+
+    path: str
 
 
 class Models(Protocol):
@@ -130,6 +150,7 @@ class FrontendOptions:
     priority_sign: int = 0  # 1 puts high priorities first, -1 low ones, and 0 ignores them
     max_queued: int = MAX_QUEUED
     models: Models | None = None  # a gateway's
+    group: FrontEndGroup = field(default_factory=FrontEndGroup)
 
 
 class Frontend:
@@ -150,13 +171,17 @@ class Frontend:
         self.default_bootstrap_port = options.default_bootstrap_port
         self._allowed_peers = options.allowed_peers
         self._priority_sign = 1 if self.mode is Mode.GATEWAY else options.priority_sign  # which leaves it to workers
-        self._backlog = Backlog(options.max_queued)
-        self._seeds = random.Random(options.random_seed)
+        self.group = group = options.group
+        self._backlog = Backlog(options.max_queued, group)
+        seed = options.random_seed  # two front ends must not give equal requests equal seeds
+        self._seeds = random.Random(seed if seed is None or group.is_first else f"{seed} {group.number}")
         self._models = options.models
-        self._ids = count()
+        self._ids = count(group.number, group.size)  # by which the engine knows whose an output is
         self._jobs: dict[int, Job] = {}
         self._hosts = HostChecker()
         self._draining = asyncio.Event()
+        group.handle(_AbortRequests, self._abort_requests)
+        group.handle(_ModelPath, self._set_model_path)
 
     def _attach(self, backend: Backend, observer: Observer, check_workers: WorkersCheck) -> None:
         self.backend, self._observer, self._check_workers = backend, observer, check_workers
@@ -196,6 +221,13 @@ class Frontend:
         the two this is: from now on, it is prefill for a request whose bootstrap fields name it."""
         self.mode, self._is_own_address = role, is_own_address
         self.metrics.switch_role(role, self.counters)
+
+    def set_model_path(self, path: str) -> None:
+        self.group.announce(message := _ModelPath(path))
+        self._set_model_path(message)
+
+    def _set_model_path(self, message: _ModelPath) -> None:
+        self.card = replace(self.card, model_path=message.path)
 
     @property
     def refusal(self) -> str | None:
@@ -301,8 +333,15 @@ class Frontend:
         return request.id
 
     def abort_requests(self, rid: str, *, by_prefix: bool) -> None:
+        """Aborts the requests of all front ends."""
+        self.group.announce(abort := _AbortRequests(rid.encode(errors="surrogatepass"), by_prefix))
+        self._abort_requests(abort)
+
+    def _abort_requests(self, abort: _AbortRequests) -> None:
+        rid = abort.rid.decode(errors="surrogatepass")
+
         def is_meant(job: Job) -> bool:
-            return job.rid.startswith(rid) if by_prefix else rid in (job.rid, job.batch_rid)
+            return job.rid.startswith(rid) if abort.by_prefix else rid in (job.rid, job.batch_rid)
 
         call_in_turns(self.backend.abort, [Abort(id) for id, job in reversed(self._jobs.items()) if is_meant(job)])
 

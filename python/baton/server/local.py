@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import shutil
+import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -23,6 +25,7 @@ from baton.models.loader.source import locate, locate_draft
 from baton.models.sizing import check_topology
 from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.group import FrontEndGroup
 from baton.server.kv_events import open_publisher
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
@@ -56,6 +59,15 @@ class LocalWorker:
     storing: ResponseStoreArgs = field(default_factory=ResponseStoreArgs)
 
 
+@dataclass(frozen=True)
+class FrontEndSettings:
+    """What the first front end has found out, and passes to the others."""
+
+    args: ServerArgs
+    card: ModelCard
+    text: TextFiles
+
+
 @asynccontextmanager
 async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
     if args.node_rank:
@@ -67,37 +79,64 @@ async def start_worker(args: ServerArgs) -> AsyncIterator[LocalWorker]:
         bootstrap_listener = None
         if args.mode is Mode.PREFILL:
             bootstrap_listener = stack.enter_context(listen_for_bootstrap(args))
-        engine = await stack.enter_async_context(EngineClient.spawn(args))
+        children = await stack.enter_async_context(spawn_children(args))
+        connecting = EngineClient.connect(children.engine_sockets[0], args.watchdog_timeout, children)
+        engine = await stack.enter_async_context(connecting)
         start, config, text = await asyncio.to_thread(_read_model, args)
         card = _card(args, config, text)
-        ready = await engine.start(start)
+        children.start(start)
+        settings, engines = FrontEndSettings(args, card, text), children.engine_sockets
+        group = await stack.enter_async_context(
+            FrontEndGroup.start(len(engines), "baton.server.node", settings, engines)
+        )
+        worker = await _attach(settings, engine, group, stack)
+        await engine.flush_cache()  # its answer proves that commands arrive
+        shutil.rmtree(children.folder)  # every socket is connected
 
-        card = structs.replace(card, context_length=ready.context_length)
-        metrics = Metrics(card.served_model_name, args.mode, engine, args.topology)
-        metrics.count_kernel_fallbacks(ready.kernels)
-        observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
-        frontend = Frontend(engine, card, text, observer, _frontend_options(args))
+        # What there is one of in a worker
+        ready, frontend = await engine.started(), worker.frontend
+        frontend.metrics.count_kernel_fallbacks(ready.kernels)
         engine.on_update = frontend.observe_engine
-        stack.callback(frontend.close)
-        roles = Roles(args, frontend, engine, ready, stack)
-        if bootstrap_listener is not None:
-            await roles.serve_bootstrap(bootstrap_listener)
-        settings = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}
-        layout, index = ready.identity.layouts[0], PrefixIndex()
-        engine.on_cache_events.append(index.apply)
+        if bootstrap_listener is not None and worker.roles is not None:
+            await worker.roles.serve_bootstrap(bootstrap_listener)
         if args.kv_events is not None:
-            opening = open_publisher(args.kv_events, args.host, args.topology.dp_ranks, layout.page_size)
+            opening = open_publisher(args.kv_events, args.host, args.topology.dp_ranks, worker.peering.page_size)
             engine.on_public_events = (publisher := await stack.enter_async_context(opening)).publish
-            settings["kv_events"] = publisher.description
-        has_only_windows = layout.groups[0].window is not None
-        cache = layout.page_size, has_only_windows, ready.manager_port or 0
-        peering = Peering(*cache, roles.can_switch, ready.attention_tokens, engine.weights)
-        yield LocalWorker(frontend, engine, ready.identity.fingerprint, settings, peering, index, roles, args)
+            worker.settings["kv_events"] = publisher.description
+        yield worker
+
+
+@asynccontextmanager
+async def join_worker(
+    settings: FrontEndSettings, group: FrontEndGroup, engine_socket: socket.socket
+) -> AsyncIterator[LocalWorker]:
+    """Starts a front end other than the first, over the engine that the first has started."""
+    async with AsyncExitStack() as stack:
+        engine = await stack.enter_async_context(EngineClient.connect(engine_socket, settings.args.watchdog_timeout))
+        yield await _attach(settings, engine, group, stack)
+
+
+async def _attach(
+    settings: FrontEndSettings, engine: EngineClient, group: FrontEndGroup, stack: AsyncExitStack
+) -> LocalWorker:
+    args, index = settings.args, PrefixIndex()
+    engine.on_cache_events.append(index.apply)
+    ready = await engine.started()
+    card = structs.replace(settings.card, context_length=ready.context_length)
+    metrics = Metrics(card.served_model_name, args.mode, engine, args.topology)
+    observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
+    frontend = Frontend(engine, card, settings.text, observer, _frontend_options(args, group))
+    stack.callback(frontend.close)
+    roles, layout = Roles(args, frontend, engine, ready, stack), ready.identity.layouts[0]
+    cache = layout.page_size, layout.groups[0].window is not None, ready.manager_port or 0
+    peering = Peering(*cache, roles.can_switch, ready.attention_tokens, ready.weights)
+    flags = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}
+    return LocalWorker(frontend, engine, ready.identity.fingerprint, flags, peering, index, roles, args)
 
 
 @asynccontextmanager
 async def start_other_node(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
-    """Starts a node other than node 0. It has only ranks, which node 0's engine drives."""
+    """Starts a node other than node 0. It has only ranks, and perhaps their scheduler."""
     args = _with_usable_mode(args)
     async with spawn_children(args) as children:
         children.start((await asyncio.to_thread(_read_model, args))[0])
@@ -111,7 +150,7 @@ def _with_usable_mode(args: ServerArgs) -> ServerArgs:
     return args
 
 
-def _frontend_options(args: ServerArgs) -> FrontendOptions:
+def _frontend_options(args: ServerArgs, group: FrontEndGroup) -> FrontendOptions:
     return FrontendOptions(
         mode=args.mode,
         default_bootstrap_port=args.disaggregation_bootstrap_port,
@@ -119,6 +158,7 @@ def _frontend_options(args: ServerArgs) -> FrontendOptions:
         random_seed=args.random_seed,
         priority_sign=args.enable_priority_scheduling * (-1 if args.schedule_low_priority_values_first else 1),
         max_queued=args.max_queued_requests,
+        group=group,
     )
 
 

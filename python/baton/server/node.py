@@ -1,6 +1,7 @@
 """What `launch_server` runs on each node of a worker, and the admin routes that only a worker has."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -15,9 +16,10 @@ from baton.server.api import admin
 from baton.server.api.errors import openai_error
 from baton.server.api.http import json_response, json_route
 from baton.server.app import build_app
-from baton.server.local import LocalWorker, start_other_node, start_worker
+from baton.server.group import FrontEndGroup, Member
+from baton.server.local import FrontEndSettings, LocalWorker, join_worker, start_other_node, start_worker
 from baton.server.relay import relay_router
-from baton.server.serve import Service, serve, supervise
+from baton.server.serve import Service, run_other_front_end, serve, supervise
 from baton.utils.auth import Keys, take_keys
 from baton.utils.cors import read_origins
 from baton.utils.errors import RequestError
@@ -54,7 +56,9 @@ async def run_node(args: ServerArgs) -> int:
     args = replace(args, api_key=keys.user or None, admin_api_key=keys.admin or None)
     if args.node_rank:
         return await _run_other_node(args)
-    return await serve(args.host, args.port, _start(args, keys), read_origins(args.allowed_origins))
+    return await serve(
+        args.host, args.port, _start(args, keys), read_origins(args.allowed_origins), args.tokenizer_worker_num
+    )
 
 
 @asynccontextmanager
@@ -63,9 +67,17 @@ async def _start(args: ServerArgs, keys: Keys) -> AsyncIterator[Service]:
         yield Service(worker_app(worker, keys, args.peer_secret), worker.frontend, worker.engine.failure)
 
 
+@asynccontextmanager
+async def _join(settings: FrontEndSettings, group: FrontEndGroup, member: Member) -> AsyncIterator[Service]:
+    args = settings.args
+    args.start_logging(f"{args.log_name} front end {group.number}".strip())
+    async with join_worker(settings, group, socket.socket(fileno=member.engine)) as worker:
+        yield Service(worker_app(worker, args.keys, args.peer_secret), worker.frontend, worker.engine.failure)
+
+
 def worker_app(worker: LocalWorker, keys: Keys, peer_secret: str) -> ASGIApp:
-    own = [relay_router(worker, peer_secret, keys), _admin_router(worker)]
-    return build_app(worker.frontend, worker.settings, worker.storing, own, keys)
+    relay = relay_router(worker, peer_secret, keys)
+    return build_app(worker.frontend, worker.settings, worker.storing, _admin_router(worker), keys, relay=relay)
 
 
 def _admin_router(worker: LocalWorker) -> APIRouter:
@@ -107,3 +119,7 @@ async def _run_other_node(args: ServerArgs) -> int:
         death = asyncio.ensure_future(children.first_death())
         # Node 0 needs these ranks until it has drained.
         return await supervise(death, lambda: asyncio.wait([death]), may_end_draining=True)
+
+
+if __name__ == "__main__":
+    run_other_front_end(FrontEndSettings, _join)

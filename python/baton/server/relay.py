@@ -13,6 +13,7 @@ from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 from msgspec import Struct
 from msgspec.structs import replace
 
+from baton.core.engine_core import OTHER_WEIGHTS
 from baton.core.handoff.protocol import VERSION
 from baton.core.messages import (
     Abort,
@@ -100,6 +101,13 @@ class Claim(Struct, frozen=True, tag=True):
     gateway: int
 
 
+class _Claimed(Struct, frozen=True):
+    """Tells a worker's other front ends of a claim, since gateways may be connected to different ones."""
+
+    connection: tuple[int, int]
+    claim: Claim
+
+
 class Claims:
     """The gateways that have claimed a worker lately."""
 
@@ -127,6 +135,7 @@ def gateway_proof(secret: str, keys: Keys) -> str:
 def relay_router(worker: LocalWorker, secret: str, keys: Keys = NO_KEYS) -> APIRouter:
     router, frontend, claims = APIRouter(), worker.frontend, Claims()
     text_digest, wanted = digest(frontend.text_files), gateway_proof(secret, keys).encode()
+    frontend.group.handle(_Claimed, lambda heard: claims.add(heard.connection, heard.claim, time.monotonic()))
 
     @router.get(TEXT_ROUTE, include_in_schema=False)
     async def text_files() -> Response:
@@ -214,7 +223,8 @@ class _Relay:
             case Suspend() if request.id in self._ids:
                 self._engine.suspend(replace(request, id=self._ids[request.id]))
             case Claim() if self._is_gateway:
-                self._claims.add(id(self), request, time.monotonic())
+                self._claims.add(connection := (self._frontend.group.number, id(self)), request, time.monotonic())
+                self._frontend.group.announce(_Claimed(connection, request))
             case SharedParams(key, None):
                 self._shared.pop(key)[1].cancel()
             case SharedParams(key, SamplingParams() as params):
@@ -303,7 +313,7 @@ class _Relay:
         if (migrates or request.only_prefetches) and not self._is_gateway:
             raise RequestError("Only a gateway may move streams; give it this worker's admin key or secret.")
         if request.weights is not None and (self._engine.is_updating or request.weights != self._engine.weights):
-            raise RequestError("This worker's weights have changed, and a stream cannot go on under others.")
+            raise RequestError(OTHER_WEIGHTS)
         if not 0 <= request.tpot_s <= 3600:
             raise RequestError("The target for the time between tokens must be between 0 and 3600 s.")
         if not self._is_gateway:

@@ -1,10 +1,16 @@
-"""The store of `/v1/responses`: conversations in this process's memory, within a size and for a time."""
+"""The store of `/v1/responses`: conversations in the first front end's memory, within a size and for a time."""
 
 import asyncio
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+
+from baton.config.response_store import ResponseStoreArgs
+from baton.server.group import FrontEndGroup
 
 MAX_CONVERSATION_BYTES = 32 * 2**20  # as for a request's body
 _BYTES_BESIDE_AN_ITEM = 48  # what Python needs to hold it
@@ -19,8 +25,8 @@ def _fitted(data: bytes) -> bytes:
 class Turn:
     """The items that one response adds to a conversation, each as JSON. Later turns share it."""
 
-    def __init__(self, earlier: "Turn | None") -> None:
-        self.key = secrets.token_hex(16)  # clients share an API key, so only this keeps them apart
+    def __init__(self, earlier: "Turn | None", key: str = "") -> None:
+        self.key = key or secrets.token_hex(16)  # clients share an API key, so only this keeps them apart
         self.earlier = earlier
         self.first: int = earlier.end if earlier else 0  # the position of its first item in the conversation
         self.items: list[bytes] = []
@@ -111,3 +117,80 @@ class ResponseStore:
                 self._timer = loop.call_at(oldest.expires_s, self._expire)
                 return
             self.delete(key)
+
+
+class StoredCopy(Struct, frozen=True):
+    """A response on its way to or from the first front end, with each turn's key, items and inputs, oldest first."""
+
+    response: bytes
+    turns: list[tuple[str, list[bytes], int]]
+
+    @classmethod
+    def of(cls, turn: Turn, response: bytes) -> "StoredCopy":
+        return cls(response, [(each.key, each.items, each.inputs) for each in turn.and_earlier()][::-1])
+
+
+class GetResponse(Struct, frozen=True):
+    """Asks the first front end for a StoredCopy."""
+
+    key: str
+
+
+class GetItem(Struct, frozen=True):
+    """Asks the first front end for the item at a position of a conversation, if it is of the turn with this key."""
+
+    key: str
+    position: int
+
+
+class ResponseService:
+    """The one store of a server, as any of its front ends reaches it."""
+
+    def __init__(self, group: FrontEndGroup, args: ResponseStoreArgs) -> None:
+        self._group = group
+        self._store = ResponseStore(int(args.response_store_size * 2**20), args.response_store_ttl)
+        self._turns: WeakValueDictionary[str, Turn] = WeakValueDictionary()  # so that copies share their earlier turns
+        self.has_room_for, self.delete = self._store.has_room_for, self._store.delete
+        group.handle(StoredCopy, lambda copy: self.put(self._turn_of(copy), copy.response))
+        group.handle(GetResponse, self._copy)
+        group.handle(GetItem, lambda request: self.item(request.key, request.position))
+
+    def put(self, turn: Turn, response: bytes) -> bool:
+        if self._group.is_first:
+            self._turns[turn.key] = turn
+            return self._store.put(turn, response)
+        if has_room := self.has_room_for(turn, len(response)):
+            self._group.tell_first(StoredCopy.of(turn, response))
+        return has_room
+
+    async def get(self, key: str) -> Stored | None:
+        if not self._group.is_first:
+            copies = await self._group.ask_first(GetResponse(key), list[StoredCopy])
+            return next((Stored(copy.response, self._turn_of(copy)) for copy in copies), None)
+        if self._store.get(key) is None:
+            await self._group.settle()  # its client may have heard of it before this process has
+        return self._store.get(key)
+
+    async def item(self, key: str, position: int) -> bytes:
+        """Empty if it is not stored."""
+        if not self._group.is_first:
+            return await self._group.ask_first(GetItem(key, position), bytes)
+        if (stored := await self.get(key)) and stored.turn.first <= position < stored.turn.end:
+            return stored.turn.items[position - stored.turn.first]
+        return b""
+
+    async def _copy(self, request: GetResponse) -> list[StoredCopy]:
+        stored = await self.get(request.key)
+        return [StoredCopy.of(stored.turn, stored.response)] if stored else []
+
+    def _turn_of(self, copy: StoredCopy) -> Turn:
+        last = None
+        for key, items, inputs in copy.turns:
+            if (turn := self._turns.get(key)) is None:
+                turn = self._turns[key] = Turn(last, key)
+                turn.inputs = inputs
+                for item in items:
+                    turn.append(item)
+            last = turn
+        assert last is not None
+        return last

@@ -10,6 +10,8 @@ import logging
 import socket
 from contextlib import AsyncExitStack
 
+from msgspec import Struct
+
 from baton.config.server_args import ServerArgs
 from baton.disaggregation.identity import PeerError
 from baton.engine.client import EngineClient
@@ -19,6 +21,7 @@ from baton.utils.admin_messages import SwitchRole
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode
 from baton.utils.net import listen
+from baton.utils.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +33,20 @@ def listen_for_bootstrap(args: ServerArgs) -> socket.socket:
     return listen(args.host, args.disaggregation_bootstrap_port, "--disaggregation-bootstrap-port")
 
 
+def _import_http_library() -> None:
+    """Workers that never have a bootstrap server are spared it."""
+    importlib.import_module("baton.disaggregation.dialer")
+
+
+class _RoleChanged(Struct, frozen=True):
+    """Tells the other front ends of a switch."""
+
+    role: Mode
+    has_bootstrap: bool
+
+
 class Roles:
-    """Switches a worker's role, and owns its bootstrap server."""
+    """Switches a worker's role. In the first front end it also owns the bootstrap server."""
 
     def __init__(
         self, args: ServerArgs, frontend: Frontend, engine: EngineClient, ready: EngineReady, stack: AsyncExitStack
@@ -39,13 +54,15 @@ class Roles:
         self.can_switch = args.enable_pd_role_switch
         self._args, self._frontend, self._engine, self._ready, self._stack = args, frontend, engine, ready, stack
         self._has_bootstrap = False
+        if self.can_switch:  # the import would hold up the streams of a worker that has switched
+            spawn(asyncio.to_thread(_import_http_library))
         self._one_at_a_time = asyncio.Lock()
         self._lookups: dict[tuple[str, int], asyncio.Task[bool]] = {}
+        frontend.group.handle(_RoleChanged, self._follow)
 
     async def serve_bootstrap(self, listener: socket.socket) -> None:
         """It stays open after a switch to decode, for the hand-offs that are on their way."""
-        # Other workers are spared its HTTP library, whose import would hold up the streams of one that switches.
-        await asyncio.to_thread(importlib.import_module, "baton.disaggregation.bootstrap")
+        await asyncio.to_thread(_import_http_library)
         from baton.disaggregation.bootstrap import Listing, serve_bootstrap
 
         assert self._ready.manager_port is not None
@@ -64,9 +81,15 @@ class Roles:
                     raise RequestError(str(error)) from None
             await self._engine.call_admin(SwitchRole(role is Mode.DECODE))
             logger.info("The role has changed from %s to %s", self._frontend.mode, role)
-            self._frontend.switch_role(role, self._is_own_address)
-            for notify in self._engine.on_state_change:
-                notify()
+            self._frontend.group.announce(changed := _RoleChanged(role, self._has_bootstrap))
+            self._follow(changed)
+            await self._frontend.group.settle()
+
+    def _follow(self, changed: _RoleChanged) -> None:
+        self._has_bootstrap = changed.has_bootstrap
+        self._frontend.switch_role(changed.role, self._is_own_address)
+        for notify in self._engine.on_state_change:
+            notify()
 
     async def _is_own_address(self, host: str, port: int) -> bool:
         """Asks the bootstrap server who it is, since a router may know this worker by any name."""

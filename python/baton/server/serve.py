@@ -4,24 +4,29 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import uvicorn
 import uvloop
+from msgspec import Struct
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from baton.engine.launch import become_child
 from baton.server.api.http import DIRECT_SEND, MAX_BODY_BYTES, ErrorResponse
 from baton.server.frontend import Frontend
+from baton.server.group import FrontEndGroup, Member
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.logs import configure_logging
 from baton.utils.net import HEAD_TIMEOUT_S, http_url, listen
-from baton.utils.process import allow_many_connections, report_failure, shorten_gc_pauses
+from baton.utils.process import allow_many_connections, report_failure, shorten_gc_pauses, signal_when_parent_dies
+from baton.utils.rpc import decoder, read_frame
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +37,7 @@ MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_S = 300  # routers reuse connections that have been idle for minutes
 _LAST_WRITES_S = 1
 _SLOW_READERS_S = 60
+_FIRST_SPEAKS_S = 1  # when the engine fails, the first front end says why and ends the others
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,18 @@ class Service:
     app: ASGIApp
     frontend: Frontend
     failure: asyncio.Future[str]
+
+
+class _Listen(Struct, frozen=True):
+    """Has another front end take connections once it has started. It is answered by why it cannot, or by nothing."""
+
+    host: str
+    port: int
+    origins: Sequence[str]
+
+
+class _Drain(Struct, frozen=True):
+    """Has another front end refuse new requests. It is answered once its own have ended."""
 
 
 class _Server(uvicorn.Server):
@@ -102,13 +120,13 @@ class AppSwitch:
 
     def __init__(self, origins: Sequence[str] = ()) -> None:
         self.open_requests = 0
-        self._origins = origins
+        self.origins = origins
         self.turn_to(ErrorResponse(RequestError("The server is starting.", status=503)))
 
     def turn_to(self, app: ASGIApp) -> None:
         """Serves `app`, behind CORS: a preflight has no key, and a page must be able to read a refusal."""
-        cors = CORSMiddleware(app, self._origins, ["*"], ["*"], expose_headers=["x-request-id"])
-        self._app = cors if self._origins else app
+        cors = CORSMiddleware(app, self.origins, ["*"], ["*"], expose_headers=["x-request-id"])
+        self._app = cors if self.origins else app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
@@ -132,10 +150,31 @@ class AppSwitch:
 
 @asynccontextmanager
 async def serving(
-    host: str, port: int, starting: AbstractAsyncContextManager[Service], switch: AppSwitch | None = None
+    host: str,
+    port: int,
+    starting: AbstractAsyncContextManager[Service],
+    switch: AppSwitch | None = None,
+    front_ends: int = 1,
 ) -> AsyncIterator[Service]:
     """Takes the port before anything slow begins. The service stops first, so open requests still get its errors."""
     switch = switch or AppSwitch()
+    if front_ends > 1:
+        listen(host, port, "--port").close()  # another server's shared port would let this one in
+    async with _http_server(listen(host, port, "--port", is_shared=front_ends > 1), switch), starting as service:
+        group = service.frontend.group
+        if group.failure is not None:
+            problems = asyncio.gather(*group.ask_others(_Listen(host, port, switch.origins), str))
+            waits: list[asyncio.Future[Any]] = [problems, group.failure]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            if problem := group.failure.result() if group.failure.done() else max(problems.result()):
+                raise StartupError(problem)
+        switch.turn_to(service.app)
+        shorten_gc_pauses(_YOUNG_OBJECTS)
+        yield service
+
+
+@asynccontextmanager
+async def _http_server(listener: socket.socket, switch: AppSwitch) -> AsyncIterator[None]:
     config = uvicorn.Config(
         switch,
         http=_HttpProtocol,
@@ -153,26 +192,89 @@ async def serving(
     # Routers probe every worker's port for gRPC, and the sender of a malformed request is told so by its 400.
     logging.getLogger("uvicorn.error").addFilter(lambda record: record.msg != "Invalid HTTP request received.")
     server = _Server(config)
-    with listen(host, port, "--port") as listener:
+    with listener:
         running = asyncio.create_task(server.serve([listener]))
         try:
-            async with starting as service:
-                switch.turn_to(service.app)
-                shorten_gc_pauses(_YOUNG_OBJECTS)
-                yield service
+            yield
         finally:
             server.should_exit = True
             await running
 
 
 async def serve(
-    host: str, port: int, starting: AbstractAsyncContextManager[Service], origins: Sequence[str] = ()
+    host: str,
+    port: int,
+    starting: AbstractAsyncContextManager[Service],
+    origins: Sequence[str] = (),
+    front_ends: int = 1,
 ) -> int:
     switch = AppSwitch(origins)
-    async with serving(host, port, starting, switch) as service:
-        frontend = service.frontend
+    async with serving(host, port, starting, switch, front_ends) as service:
+        frontend, group = service.frontend, service.frontend.group
         print(f"{READY_PREFIX} {frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
-        return await supervise(service.failure, lambda: switch.drain(frontend))
+        failure = asyncio.ensure_future(_first_of([service.failure, *filter(None, [group.failure])]))
+        return await supervise(
+            failure, lambda: asyncio.gather(switch.drain(frontend), *group.ask_others(_Drain(), object))
+        )
+
+
+async def _first_of(failures: Sequence[asyncio.Future[str]]) -> str:
+    await asyncio.wait(failures, return_when=asyncio.FIRST_COMPLETED)
+    return next(failure.result() for failure in failures if failure.done())
+
+
+def run_other_front_end(
+    kind: Any, start: Callable[[Any, FrontEndGroup, Member], AbstractAsyncContextManager[Service]]
+) -> NoReturn:
+    """Runs a front end other than the first, with settings of this `kind`. It lives until the first has it stop."""
+    become_child("baton-front-end")
+    signal_when_parent_dies(signal.SIGKILL)
+    try:
+        member: Member = decoder(Member).decode(read_frame(sys.stdin.buffer))
+    except EOFError:
+        os._exit(1)
+
+    async def main() -> NoReturn:
+        group = FrontEndGroup(member.number, member.size, member.counts)
+        following = asyncio.create_task(
+            _follow_first(group, start(decoder(kind).decode(member.settings), group, member))
+        )
+        channel = socket.socket(fileno=member.channel)
+        await asyncio.wait([following, await group.connect(channel)], return_when=asyncio.FIRST_COMPLETED)
+        following.cancel()
+        with suppress(asyncio.CancelledError):
+            await following
+        os._exit(1)
+
+    configure_logging()
+    uvloop.run(main())
+    raise AssertionError("unreachable")
+
+
+async def _follow_first(group: FrontEndGroup, starting: AbstractAsyncContextManager[Service]) -> None:
+    loop = asyncio.get_running_loop()
+    asked: asyncio.Future[_Listen] = loop.create_future()
+    answer: asyncio.Future[str] = loop.create_future()
+
+    def on_listen(request: _Listen) -> asyncio.Future[str]:
+        asked.set_result(request)
+        return answer
+
+    group.handle(_Listen, on_listen)
+    try:
+        async with AsyncExitStack() as http, starting as service:
+            where = await asked
+            (switch := AppSwitch(where.origins)).turn_to(service.app)
+            await http.enter_async_context(_http_server(listen(where.host, where.port, "--port", True), switch))
+            group.handle(_Drain, lambda drain: switch.drain(service.frontend))
+            shorten_gc_pauses(_YOUNG_OBJECTS)
+            answer.set_result("")
+            why = await asyncio.shield(service.failure)
+            await asyncio.sleep(_FIRST_SPEAKS_S)
+            logger.error("%s", why)
+    except StartupError as error:
+        answer.set_result(str(error))
+        await asyncio.Event().wait()
 
 
 async def supervise(

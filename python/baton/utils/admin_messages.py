@@ -161,3 +161,7 @@ AdminRequest = (
     | RecordExperts
     | DumpExperts
 )
+
+
+def aborts_requests(request: AdminRequest) -> bool:
+    return request == Pause(PauseMode.ABORT) or (isinstance(request, ChangeWeights) and request.aborts)

@@ -32,11 +32,14 @@ _HOST = re.compile(
 )
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """Opens a listening socket. `flag` is what the user should change if the port is taken."""
+def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.socket:
+    """Opens a listening socket. `flag` is what the user should change if the port is taken.
+
+    The kernel spreads the connections to a shared port over all of this user's processes that listen on it.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=is_shared)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EACCES):
             why = "is in use" if error.errno == errno.EADDRINUSE else "is not allowed"

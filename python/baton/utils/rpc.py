@@ -1,11 +1,11 @@
-"""MessagePack between Baton's processes, and RPC with it from the engine to its ranks. It imports no torch."""
+"""MessagePack between Baton's processes, and RPC with it. It imports no torch."""
 
 import asyncio
 import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from threading import Lock
 from typing import Any, BinaryIO, TypeVar
@@ -16,6 +16,8 @@ from baton.core.tokens import TokenIds, packed
 
 LENGTH = struct.Struct(">I")
 _UNANSWERED = -1
+_FIRST_ANSWER = -2  # where both ends call, an answer has this less the id of its request
+_FRAMES_AT_ONCE = 32
 
 T = TypeVar("T")
 Answer = Callable[[object], None]
@@ -70,16 +72,17 @@ def send_at_once(writer: asyncio.StreamWriter) -> None:
 
 
 class Caller:
-    """The RPC client, in the engine. Sending never blocks, whether the rank is busy, frozen or dead."""
+    """The RPC client of a rank. Sending never blocks, whether the rank is busy, frozen or dead."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._loop = asyncio.get_running_loop()
         self._ids = count()
         self._open: dict[int, tuple[asyncio.Future[Any], Any]] = {}
 
     def call(self, request: object, answer: type[T]) -> asyncio.Future[T]:
-        id, future = next(self._ids), asyncio.get_running_loop().create_future()
+        id, future = next(self._ids), self._loop.create_future()
         self._open[id] = future, answer
         self._send(id, request)
         return future
@@ -94,12 +97,47 @@ class Caller:
                 id, body = decoder(tuple[int, Raw]).decode(await receive_frame(self._reader))
             except (EOFError, OSError):
                 return
-            future, kind = self._open.pop(id)
-            if not future.cancelled():
-                future.set_result(msgpack.decode(body, type=kind))
+            self._resolve(id, body)
+
+    def _resolve(self, id: int, body: Raw) -> None:
+        future, kind = self._open.pop(id)
+        if not future.cancelled():
+            future.set_result(decoder(kind).decode(body))
 
     def _send(self, id: int, request: object) -> None:
         send_frame(self._writer, (id, request))
+
+
+class Duplex(Caller):
+    """RPC between two event loops, of which each may call the other. Requests and answers keep their order."""
+
+    async def serve(self, kind: Any, handle: Callable[[Any], object]) -> None:
+        """Returns when the other end has gone. `handle` returns each request's answer, or a future of it."""
+        requests, frames = decoder(kind), decoder(tuple[int, Raw])
+        for number in count(1):
+            if number % _FRAMES_AT_ONCE == 0:  # receiving never suspends while more have come
+                await asyncio.sleep(0)
+            try:
+                id, body = frames.decode(await receive_frame(self._reader))
+            except (EOFError, OSError):
+                return
+            if id < _UNANSWERED:
+                self._resolve(_FIRST_ANSWER - id, body)
+            elif isinstance(answer := handle(requests.decode(body)), asyncio.Future):
+                answer.add_done_callback(partial(self._answer_with, id))
+            else:
+                self._answer(id, answer)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _answer_with(self, id: int, done: asyncio.Future[Any]) -> None:
+        if not done.cancelled():
+            self._answer(id, done.result())
+
+    def _answer(self, id: int, answer: object) -> None:
+        if id != _UNANSWERED:
+            self._send(_FIRST_ANSWER - id, answer)
 
 
 class CallerGone(Exception):

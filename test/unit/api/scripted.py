@@ -17,7 +17,9 @@ from baton.config.response_store import ResponseStoreArgs
 from baton.core.messages import Finish, FinishReason, Hit, PromptReport, Source
 from baton.core.tokens import packed as packed_ids
 from baton.server.api.http import install_error_handlers
-from baton.server.api.routes import model_router
+from baton.server.api.routes import model_router, store_router
+from baton.server.group import FrontEndGroup
+from baton.server.response_store import ResponseService
 from baton.server.types import Delta, ModelCard
 from baton.utils.errors import RequestError
 from support.logprobs import Logprob, packed
@@ -176,7 +178,8 @@ class Server:
 def serving(frontend, *routers, storing=STORING):
     app = FastAPI()
     install_error_handlers(app)
-    for router in (model_router(frontend, storing), *routers):
+    store = ResponseService(FrontEndGroup(), storing)
+    for router in (model_router(frontend, store), store_router(store), *routers):
         app.include_router(router)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:

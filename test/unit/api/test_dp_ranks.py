@@ -22,7 +22,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.tokens import packed
-from baton.engine.messages import Update
+from baton.engine.messages import Observations, Update
 from baton.parallel.topology import Topology
 from baton.server import info
 from baton.server.api.routes import generating_routes
@@ -139,7 +139,7 @@ def test_a_relayed_request_is_checked_too(fields):
 
 
 def update(counters, ranks=()):
-    return Update([], [], counters, list(ranks), [], [], [], True)
+    return Update([], counters, [Observations(list(ranks))])
 
 
 def series(frontend, name, *labels):

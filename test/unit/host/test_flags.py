@@ -115,7 +115,7 @@ WORKING = {
     "--max-total-tokens 1.001M": ("max_total_tokens", 1_001_000),
 }
 NOTED = """
-    --tokenizer-mode slow; --trust-remote-code; --enable-cache-report; --tokenizer-worker-num 4
+    --tokenizer-mode slow; --trust-remote-code; --enable-cache-report
     --max-prefill-tokens 16384; --prefill-max-requests 4; --schedule-policy lpm; --schedule-conservativeness 0.3
     --enable-mixed-chunk; --radix-eviction-policy lfu
     --moe-dense-tp-size 1; --load-balance-method round_robin; --nccl-port 5000; --sampling-backend flashinfer

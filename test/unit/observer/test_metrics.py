@@ -17,7 +17,7 @@ from baton.core.messages import (
     PromptReport,
     Source,
 )
-from baton.engine.messages import Update
+from baton.engine.messages import Observations, Update
 from unit.observer.watched import LENGTH, REPORT, SUBMIT, TRANSFER
 
 SGLANG_NAMES = {
@@ -161,7 +161,7 @@ def test_hits_reads_and_faults_are_counted_by_source(watch):
     hits = Hit(Source.DEVICE, 2), Hit(Source.STORAGE, 6), Hit(Source.PEER, 7)
     watched.open()(Output(7, 0, finish=LENGTH, report=PromptReport(hits)))
     reads = [SourceReport(Source.STORAGE, 4, 0.5), SourceReport(Source.STORAGE, fault=Fault.FULL)]
-    watched.metrics.observe_engine(Update([], [Load()], [Counters()], [], [], [], True, prefetches=reads))
+    watched.metrics.observe_engine(Update([Load()], [Counters()], [Observations(prefetches=reads)]))
     value = watched.scrape()
     assert [value("cached_tokens_total", cache_source=source) for source in Source] == [2, 0, 4, 1]
     assert value("baton:prefetched_tokens_total", source="storage") == 4

@@ -20,7 +20,7 @@ from baton.core.messages import (
     Submit,
     Transfer,
 )
-from baton.engine.messages import Update
+from baton.engine.messages import Observations, Update
 from baton.server.observe.metrics import Metrics, Origin
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.utils.modes import Mode
@@ -63,7 +63,7 @@ class Watched:
     def update(self, load=None, transfers=(), **counters):
         self.backend.loads = [load or Load()]
         self.observer.observe_engine(
-            Update([], self.backend.loads, [Counters(**counters)], [], list(transfers), [], progressed=True)
+            Update(self.backend.loads, [Counters(**counters)], [Observations(transfers=list(transfers))])
         )
 
     def families(self):

@@ -39,8 +39,7 @@ class Dial:
     is_direct: bool = False  # the port is the peer's manager's, and not that of a prefill worker's bootstrap server
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True, tag=True):
     """Asks that a message be sent over a link."""
 
     link: str
@@ -58,8 +57,7 @@ class Read:
     dp_rank: int  # the peer's
 
 
-@dataclass(frozen=True)
-class HangUp:
+class HangUp(Struct, frozen=True, tag=True):
     """Asks that a link be closed."""
 
     link: str
@@ -69,8 +67,7 @@ class HangUp:
 Effect = Dial | Send | Read | HangUp
 
 
-@dataclass(frozen=True)
-class LinkUp:
+class LinkUp(Struct, frozen=True, tag=True):
     """A link is ready."""
 
     link: str
@@ -79,8 +76,7 @@ class LinkUp:
     is_trusted: bool = True  # if not, its pages serve only the requests that name it
 
 
-@dataclass(frozen=True)
-class LinkDown:
+class LinkDown(Struct, frozen=True, tag=True):
     """A link has failed, or could not be made."""
 
     link: str
@@ -88,8 +84,7 @@ class LinkDown:
     detail: str
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(Struct, frozen=True, tag=True):
     """A message has come over a link."""
 
     link: str

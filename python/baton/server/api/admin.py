@@ -10,7 +10,6 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
-from msgspec.structs import replace
 from pydantic import AfterValidator, Field
 
 from baton.disaggregation.identity import fingerprint
@@ -116,7 +115,7 @@ class UpdateFromDisk(_WeightChange):
         except (StartupError, OSError) as error:
             raise RequestError(str(error), param="model_path") from None
         reply = await self._change(worker.engine, FromDisk(str(folder.absolute())), self.weight_version)
-        worker.frontend.card = replace(worker.frontend.card, model_path=self.model_path)
+        worker.frontend.set_model_path(self.model_path)
         return reply
 
     def _locate(self, worker: LocalWorker) -> Path:

@@ -33,15 +33,18 @@ _arriving_bytes = 0
 
 async def read_json(request: Request, if_empty: bytes = b"") -> Json:
     """Reads the body as a JSON object, whatever the content type says: `curl -d` calls JSON a form."""
+    return await decode_body(await read_body(request) or if_empty)
+
+
+async def read_body(request: Request) -> bytearray:
     _check_size(int(request.headers.get("content-length", 0)))
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            body = await _gather(request)
+            return await _gather(request)
     except ClientDisconnect:
         raise RequestError("The connection closed before the request body ended.") from None
     except TimeoutError:
         raise RequestError(f"{BODY} did not arrive within {BODY_TIMEOUT_S:g} s.", status=408) from None
-    return await decode_body(body or if_empty)
 
 
 async def _gather(request: Request) -> bytearray:

@@ -20,7 +20,7 @@ from baton.server.api.responses_request import CustomTool, ResponsesRequest
 from baton.server.api.stored_responses import NotStored, item_id, read_conversation, response_id
 from baton.server.api.translation import opaque
 from baton.server.frontend import Frontend
-from baton.server.response_store import ResponseStore, Turn
+from baton.server.response_store import ResponseService, Turn
 from baton.server.types import Job
 from baton.utils.errors import RequestError
 
@@ -40,7 +40,7 @@ class ResponseReply(BlockReply):
         jobs: list[Job],
         syntax: Syntax,
         turn: Turn,
-        store: ResponseStore,
+        store: ResponseService,
         body: Json,
     ) -> None:
         super().__init__(frontend, chat, jobs, syntax)
@@ -203,7 +203,7 @@ class LeftToDecode(Reply):
         return {"object": "response", "status": "incomplete", "output": []}
 
 
-async def prepare(store: ResponseStore, frontend: Frontend, body: Json) -> Reply:
+async def prepare(store: ResponseService, frontend: Frontend, body: Json) -> Reply:
     request = await ResponsesRequest.read(body)
     try:
         turn, chat_body = await read_conversation(store, request)
@@ -241,6 +241,6 @@ def _without_oldest(messages: list[Json]) -> list[Json] | None:
     return None
 
 
-async def count_tokens(store: ResponseStore, frontend: Frontend, request: ResponsesRequest) -> Json:
+async def count_tokens(store: ResponseService, frontend: Frontend, request: ResponsesRequest) -> Json:
     _, chat_body = await read_conversation(store, request)
     return {"object": "response.input_tokens", "input_tokens": await request.count_tokens(frontend, chat_body)}

@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from baton.config.response_store import ResponseStoreArgs
 from baton.server.api import chat, completions, embeddings, messages, native, responses, tokens
 from baton.server.api.chat_request import ChatRequest
 from baton.server.api.http import (
@@ -30,7 +29,7 @@ from baton.server.api.stored_responses import find, input_items
 from baton.server.api.unsupported import unsupported
 from baton.server.frontend import Frontend
 from baton.server.observe.logs import quoted
-from baton.server.response_store import ResponseStore
+from baton.server.response_store import ResponseService
 from baton.server.types import TRACEPARENT, FormatGone
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
@@ -41,7 +40,7 @@ logger = logging.getLogger(__name__)
 _JSON, _EVENTS = "application/json", "text/event-stream"
 
 
-def generating_routes(store: ResponseStore) -> list[tuple[type[Schema], str, Prepare]]:
+def generating_routes(store: ResponseService) -> list[tuple[type[Schema], str, Prepare]]:
     return [
         (ChatRequest, "/v1/chat/completions", chat.prepare),
         (ResponsesRequest, "/v1/responses", partial(responses.prepare, store)),
@@ -53,14 +52,12 @@ def generating_routes(store: ResponseStore) -> list[tuple[type[Schema], str, Pre
     ]
 
 
-def model_router(frontend: Frontend, storing: ResponseStoreArgs) -> APIRouter:
+def model_router(frontend: Frontend, store: ResponseService) -> APIRouter:
     router = APIRouter()
-    store = ResponseStore(int(storing.response_store_size * 2**20), storing.response_store_ttl)
     for body, path, prepare in generating_routes(store):
         methods = ("POST",) if path.startswith("/v1/") else ("POST", "PUT")
         media_types = (_JSON, _EVENTS) if "stream" in body.model_fields else (_JSON,)
         router.routes.append(RouteSpec(path, _endpoint(frontend, prepare), methods, body, media_types))
-    _store_routes(router, store)
     add = partial(_text_route, router, frontend)
     add(("/tokenize", "/v1/tokenize"), tokens.TokenizeRequest, tokens.tokenize)
     add(("/detokenize", "/v1/detokenize"), tokens.DetokenizeRequest, tokens.detokenize)
@@ -85,16 +82,18 @@ def _text_route(
     )
 
 
-def _store_routes(router: APIRouter, store: ResponseStore) -> None:
+def store_router(store: ResponseService) -> APIRouter:
+    router = APIRouter()
+
     @router.get("/v1/responses/{response_id}")
     async def retrieve(response_id: str, stream: bool = False) -> Response:
         if stream:
             raise unsupported("stream", "the events of a stored response")
-        return Response(find(store, response_id).response, media_type=_JSON)
+        return Response((await find(store, response_id)).response, media_type=_JSON)
 
     @router.delete("/v1/responses/{response_id}")
     async def delete(response_id: str) -> Response:
-        store.delete(find(store, response_id).turn.key)
+        store.delete((await find(store, response_id)).turn.key)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @router.post("/v1/responses/{response_id}/cancel")
@@ -112,7 +111,9 @@ def _store_routes(router: APIRouter, store: ResponseStore) -> None:
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        return json_response(input_items(find(store, response_id).turn, after, limit, order))
+        return json_response(input_items((await find(store, response_id)).turn, after, limit, order))
+
+    return router
 
 
 def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Awaitable[Response]]:

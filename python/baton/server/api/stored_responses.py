@@ -8,22 +8,23 @@ import msgspec
 
 from baton.server.api.parsing import Json
 from baton.server.api.responses_request import ItemReference, ResponsesRequest
-from baton.server.response_store import MAX_CONVERSATION_BYTES, ResponseStore, Stored, Turn
+from baton.server.response_store import MAX_CONVERSATION_BYTES, ResponseService, Stored, Turn
 from baton.utils.errors import RequestError
 from baton.utils.tasks import as_a_turn, paced
 
 MAX_ITEMS = 2**15  # of a conversation: about as many as one body can hold
 _INLINE_BYTES = 2**16  # translating more on the event loop would hold up every stream
+_KEY = re.compile(r"[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 _WHY_NOT_STORED = (
     "is not stored here: it has expired or was deleted, --response-store-size had no room for it, its request had "
-    "store false, or another process has answered it"
+    "store false, or another server has answered it"
 )
 
 
 class NotStored(RequestError):
-    """A request names a response or an item that this process does not have."""
+    """A request names a response or an item that this server does not have."""
 
 
 def response_id(turn: Turn) -> str:
@@ -35,9 +36,9 @@ def item_id(turn: Turn, type: str, index: int) -> str:
     return f"{_PREFIXES.get(type, 'out')}_{turn.key}_{turn.first + index}"
 
 
-def find(store: ResponseStore, id: str, param: str | None = None) -> Stored:
+async def find(store: ResponseService, id: str, param: str | None = None) -> Stored:
     """The stored response. One that is missing is a 404 in a path, and a 400 in the field `param`."""
-    if id.startswith("resp_") and (stored := store.get(id.removeprefix("resp_"))):
+    if id.startswith("resp_") and _KEY.fullmatch(key := id.removeprefix("resp_")) and (stored := await store.get(key)):
         return stored
     message = f"The response {id[:100]!r} {_WHY_NOT_STORED}."
     if param is None:
@@ -45,14 +46,14 @@ def find(store: ResponseStore, id: str, param: str | None = None) -> Stored:
     raise NotStored(message, param=param, code="previous_response_not_found")
 
 
-async def read_conversation(store: ResponseStore, request: ResponsesRequest) -> tuple[Turn, Json]:
+async def read_conversation(store: ResponseService, request: ResponsesRequest) -> tuple[Turn, Json]:
     """Returns the request's turn, which holds its input, and the chat of the whole conversation."""
     id = request.previous_response_id
-    turn = Turn(find(store, id, "previous_response_id").turn if id else None)
+    turn = Turn((await find(store, id, "previous_response_id")).turn if id else None)
     referenced_bytes = 0
     async for i, item in paced(enumerate(request.items())):
         if isinstance(item, ItemReference):
-            referenced_bytes += len(data := _referenced(store, item.id, f"input[{i}]"))
+            referenced_bytes += len(data := await _referenced(store, item.id, f"input[{i}]"))
             if referenced_bytes > MAX_CONVERSATION_BYTES:
                 message = f"input refers to more than {MAX_CONVERSATION_BYTES} bytes of items."
                 raise RequestError(message, param="input", code="request_too_large")
@@ -69,10 +70,9 @@ async def read_conversation(store: ResponseStore, request: ResponsesRequest) -> 
     return turn, await (asyncio.to_thread if turn.conversation_bytes > _INLINE_BYTES else as_a_turn)(translate)
 
 
-def _referenced(store: ResponseStore, id: str, param: str) -> bytes:
-    match = _ITEM_ID.fullmatch(id)
-    if match and (stored := store.get(match[1])) and stored.turn.first <= int(match[2]) < stored.turn.end:
-        return stored.turn.items[int(match[2]) - stored.turn.first]
+async def _referenced(store: ResponseService, id: str, param: str) -> bytes:
+    if (match := _ITEM_ID.fullmatch(id)) and (item := await store.item(match[1], int(match[2]))):
+        return item
     raise NotStored(f"{param} refers to an item whose response {_WHY_NOT_STORED}.", param=param, code="not_found")
 
 

@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import product
+from typing import Any
+
+from msgspec import Struct
 
 from baton.server.gateway.balancer import Balancer
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import WorkerState
 from baton.server.gateway.routed import MigrationCause
+from baton.server.group import FrontEndGroup
 from baton.server.observe.series import Labels, Table
 from baton.utils.modes import Mode
 
@@ -18,6 +22,29 @@ _COUNTS = {
     "spilled_prompts": "Prompts that one worker computed and answered, to keep the targets",
     "overload_refusals": "Requests that the gateway refused, to keep the targets for the others",
 }
+
+
+class _TakeCounts(Struct, frozen=True):
+    """Asks another front end for what it has counted since the last time, by model."""
+
+
+def share_counts(registry: WorkerRegistry, group: FrontEndGroup) -> None:
+    """Has the first front end take over the others' counts. All of them follow each change of a role."""
+
+    def take(request: _TakeCounts) -> dict[str, dict[str, Any]]:
+        taken = {model: vars(counts) for model, counts in registry.counts.items()}
+        registry.counts.clear()
+        return taken
+
+    def add(taken: dict[str, dict[str, Any]]) -> None:
+        for model, theirs in taken.items():
+            ours = registry.counts[model]
+            ours.migrations.update(theirs["migrations"])
+            for name in _COUNTS.keys() - {"role_changes"}:
+                setattr(ours, name, getattr(ours, name) + theirs[name])
+
+    group.handle(_TakeCounts, take)
+    group.gather(_TakeCounts, dict[str, dict[str, Any]], add)
 
 
 def fleet_series(

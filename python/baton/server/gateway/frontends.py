@@ -13,6 +13,7 @@ from baton.server.gateway.placement import cheapest
 from baton.server.gateway.registry import WorkerRegistry, writers
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
+from baton.server.group import FrontEndGroup
 from baton.server.observe.metrics import Metrics, clipped
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.relay import Greeting, TextFormat, digest
@@ -37,6 +38,7 @@ class Frontends:
         observing: ObserverOptions,
         parsers: dict[str, str],
         checks_names: bool,
+        group: FrontEndGroup,
     ) -> None:
         """`parsers` replace those of the workers' cards. With `checks_names`, no model serves another name."""
         self.flag_error: StartupError | None = None  # in the gateway's own flags
@@ -46,6 +48,7 @@ class Frontends:
         self._observing = observing
         self._parsers = parsers
         self._checks_names = checks_names
+        self._group = group
         self._order: dict[str, None] = {}  # every model so far
         self._asked_for: set[str] = set()  # the listed models that requests have named
         self._distinct: set[str] = set()  # those that were named side by side, and so are no versions of one model
@@ -130,7 +133,9 @@ class Frontends:
             card, observer = with_parsers(replace(greeting.card, **self._parsers), text), self._observer(name)
         if self._root is None:
             everyone = self._router.view(None, greeting.text_format)
-            frontend = Frontend(everyone, card, text, observer, FrontendOptions(Mode.GATEWAY, models=self))
+            frontend = Frontend(
+                everyone, card, text, observer, FrontendOptions(Mode.GATEWAY, models=self, group=self._group)
+            )
             self._root = frontend.for_workers(everyone, observer, everyone.check_room)
             observer.metrics.add_gauges(partial(fleet_series, self._registry, self._router.balancer, self._observers))
         else:  # loading a tokenizer takes a while, and streams are running

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,17 +13,20 @@ import aiohttp
 from baton.config.response_store import ResponseStoreArgs
 from baton.core.config import Targets
 from baton.server.app import build_app
+from baton.server.gateway.fleet_metrics import share_counts
 from baton.server.gateway.frontends import Frontends
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import Credentials, peer_socket
 from baton.server.gateway.router import Router
 from baton.server.gateway.routes import workers_router
 from baton.server.gateway.selectors import PodSelectors
+from baton.server.group import FrontEndGroup, Member
 from baton.server.observe.observer import ObserverOptions
 from baton.server.relay import PROOF_HEADER, gateway_proof
-from baton.server.serve import Service
+from baton.server.serve import Service, run_other_front_end
 from baton.utils.auth import NO_KEYS, Keys
 from baton.utils.errors import RequestError, StartupError
+from baton.utils.logs import LogArgs
 from baton.utils.modes import Mode
 
 if TYPE_CHECKING:
@@ -53,10 +56,26 @@ class GatewayConfig:
     pods: PodSelectors | None = None  # if given, workers are also discovered
     checks_names: bool = False  # of requests, even while there is one model
     storing: ResponseStoreArgs = field(default_factory=ResponseStoreArgs)
+    front_ends: int = 1
+    logs: LogArgs = field(default_factory=LogArgs)  # for the front ends after the first
 
 
 @asynccontextmanager
 async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
+    """Starts all of its front ends. Each is a whole gateway, with its own connection to every worker."""
+    async with FrontEndGroup.start(config.front_ends, __name__, config) as group, _start(config, group) as service:
+        yield service
+
+
+def _join(config: GatewayConfig, group: FrontEndGroup, member: Member) -> AbstractAsyncContextManager[Service]:
+    config.logs.start_logging(f"{Mode.GATEWAY} front end {group.number}")
+    if logging.getLogger(__package__).getEffectiveLevel() == logging.INFO:  # the first tells what becomes of workers
+        logging.getLogger(__package__).setLevel(logging.WARNING)
+    return _start(config, group)
+
+
+@asynccontextmanager
+async def _start(config: GatewayConfig, group: FrontEndGroup) -> AsyncIterator[Service]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=peer_socket)
     headers = {PROOF_HEADER: gateway_proof(config.secret, config.keys)}
     middlewares = [Credentials(config.keys)]
@@ -70,6 +89,7 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
             config.observing,
             {flag: name for flag, name in parsers.items() if name},
             config.checks_names,
+            group,
         )
         registry.on_decode = frontends.learn
         failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -86,12 +106,13 @@ async def start_gateway(config: GatewayConfig) -> AsyncIterator[Service]:
                 discovery = Discovery(config.pods, registry)
                 running.append(asyncio.create_task(discovery.run()))
             await _wait_for_workers(registry, frontends, discovery, config.startup_timeout_s)
-            if config.keys and not headers[PROOF_HEADER]:
+            if group.is_first and config.keys and not headers[PROOF_HEADER]:
                 logger.warning("With only an API key, what decode workers have cached is unknown; see docs/caching.md")
             frontend = frontends.root
             frontends.for_each_model()  # which fixes their order as that of the flags
             settings = {"tp_size": 1, "pp_size": 1}
-            own = [workers_router(registry, router.balancer)]
+            own = workers_router(registry, router.balancer, group)
+            share_counts(registry, group)
             app = build_app(frontend, settings, config.storing, own, config.keys, config.secret)
             yield Service(app, frontend, failure)
         except RequestError as error:
@@ -138,3 +159,7 @@ async def _wait_for_workers(
         if time.monotonic() > reminded_s + _REMINDER_S:
             reminded_s = time.monotonic()
             logger.info("Waiting for %s", missing)
+
+
+if __name__ == "__main__":
+    run_other_front_end(GatewayConfig, _join)

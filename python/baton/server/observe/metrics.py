@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+from msgspec import Struct
 from prometheus_client import generate_latest
 
 from baton.core.handoff.events import Cause
@@ -30,10 +31,22 @@ from baton.core.messages import (
     tokens_by_source,
     total,
 )
-from baton.engine.messages import Update
+from baton.engine.messages import Observations, Update
 from baton.parallel.topology import Topology
+from baton.server.group import FrontEndGroup
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
-from baton.server.observe.series import Events, Gauges, Histogram, Labels, Merged, Number, Table, Throughput, buckets
+from baton.server.observe.series import (
+    Counted,
+    Events,
+    Gauges,
+    Histogram,
+    Labels,
+    Merged,
+    Number,
+    Table,
+    Throughput,
+    buckets,
+)
 from baton.server.types import Backend
 from baton.utils.modes import Mode
 
@@ -139,6 +152,12 @@ class Record:
         return next((finish.message for finish in self.finishes if finish.reason in errors), None)
 
 
+class _TakeCounted(Struct, frozen=True):
+    """Asks another front end for its counts, of the models that the first has metrics for."""
+
+    models: list[str]
+
+
 def clipped(text: str) -> str:
     """A client's or a peer's text, short and fit for UTF-8."""
     return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
@@ -159,6 +178,7 @@ class Metrics:
         self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._collector = Merged([self._events, self._ranks])
+        self._models = {model_name: self}
         # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
         self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
@@ -194,6 +214,24 @@ class Metrics:
     def include(self, other: "Metrics") -> None:
         """Renders another model's series with its own."""
         self._collector.parts.append(other._collector)
+        self._models[other.model_name] = other
+
+    def share(self, group: FrontEndGroup) -> None:
+        """Has the first front end take over what the others have counted, whenever it is about to be read."""
+        group.gather(lambda: _TakeCounted(list(self._models)), dict[str, Counted], self._add)
+        group.handle(_TakeCounted, self._take)
+
+    def _take(self, request: _TakeCounted) -> dict[str, Counted]:
+        taken = {name: Counted() for name in request.models if name in self._models}
+        for name, counted in taken.items():
+            self._models[name]._events.move_to(counted)
+            self._models[name].throughput.move_to(counted)
+        return taken
+
+    def _add(self, taken: dict[str, Counted]) -> None:
+        for name, counted in taken.items():
+            self._models[name]._events.add(counted)
+            self._models[name].throughput.add(counted)
 
     def count_kernel_fallbacks(self, kernels: Mapping[str, KernelChoice]) -> None:
         for operation, choice in kernels.items():
@@ -221,18 +259,22 @@ class Metrics:
             self._counted, before = new, old.cached_by_source
             cached = {source: tokens - before[source] for source, tokens in new.cached_by_source.items()}
             self._count_prompt(sum(cached.values()) + new.prefill_tokens - old.prefill_tokens, cached)
-        for read in update.prefetches:
+        for observed in update.observations:
+            self._count_observations(observed)
+
+    def _count_observations(self, observed: Observations) -> None:
+        for read in observed.prefetches:
             self.series("baton:prefetched_tokens_total", source=read.source).inc(read.tokens)
             if read.seconds is not None:
                 self._events.histogram("baton:prefetch_seconds", source=read.source).observe(read.seconds)
             if read.fault is not None:
                 self.series("baton:prefix_source_faults_total", source=read.source, cause=read.fault).inc()
-        for failure in update.failures:
+        for failure in observed.failures:
             self._count_failure(failure.cause, failures=1, fallbacks=failure.fell_back)
-        for seconds in update.quarantines_s:
+        for seconds in observed.quarantines_s:
             self._quarantine_time.observe(seconds)
             self._released.inc()
-        for transfer in update.transfers:
+        for transfer in observed.transfers:
             self.last_transfer = transfer
             self._count_transferred(transfer.tokens, transfer.size_bytes)
             for histogram, measure in self._of_transfers:

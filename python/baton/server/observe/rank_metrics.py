@@ -33,7 +33,7 @@ class RankMetrics:
         for dp_rank, (old, new) in enumerate(zip(self._counters, update.counters, strict=True)):
             self._throughput.count_decoded(dp_rank, new.decode_tokens - old.decode_tokens)
         self._counters = update.counters
-        self._reports |= {report.rank: report for report in update.ranks}
+        self._reports |= {report.rank: report for observed in update.observations for report in observed.ranks}
 
     def collect(self) -> Iterator[Metric]:
         return families(self._tables(), self._labels)

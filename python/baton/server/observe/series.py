@@ -6,11 +6,12 @@ They take no lock, so only the event loop may touch them.
 import asyncio
 import time
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
+from operator import add
 
+from msgspec import Struct
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -91,6 +92,16 @@ class Gauges:
         return families(self._read(), self._labels)
 
 
+class Counted(Struct):
+    """What one front end has counted for a model since it last passed that to the first."""
+
+    numbers: list[tuple[str, _Key, float]] = []
+    histograms: list[tuple[str, _Key, list[int], float]] = []
+    generated: list[tuple[int, int]] = []  # tokens, by the second of the host's clock
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
 class Events:
     """The Prometheus collector of counted events.
 
@@ -114,6 +125,26 @@ class Events:
         known, key = self._histograms[name], tuple(labels.items())
         return known.get(key) or known.setdefault(key, Histogram(self._bounds[name]))
 
+    def move_to(self, counted: Counted) -> None:
+        """Empties every series into `counted`."""
+        for name, numbers in self._numbers.items():
+            for key, number in numbers.items():
+                if number.value:
+                    counted.numbers.append((name, key, number.value))
+                    number.value = 0.0
+        for name, histograms in self._histograms.items():
+            for key, histogram in histograms.items():
+                if any(histogram.counts):
+                    counted.histograms.append((name, key, histogram.counts, histogram.sum))
+                    histogram.counts, histogram.sum = [0] * len(histogram.counts), 0.0
+
+    def add(self, counted: Counted) -> None:
+        for name, key, value in counted.numbers:
+            self._numbers[name].setdefault(key, Number()).inc(value)
+        for name, key, counts, total in counted.histograms:
+            histogram = self._histograms[name].setdefault(key, Histogram(self._bounds[name]))
+            histogram.counts, histogram.sum = list(map(add, histogram.counts, counts)), histogram.sum + total
+
     def collect(self) -> Iterator[Metric]:
         for name, numbers in self._numbers.items():
             tables = ((dict(key), {name: (self._helps[name], number.value)}) for key, number in numbers.items())
@@ -133,18 +164,17 @@ class _Rate:
     """A count per second, over the last whole seconds."""
 
     def __init__(self) -> None:
-        self._recent: deque[list[int]] = deque([[0, 0]], maxlen=_WINDOW_S + 1)  # [second, its count]
+        self.counts: dict[int, int] = {}  # by second
 
     def add(self, count: int, now_s: float) -> None:
-        latest = self._recent[-1]
-        if now_s < latest[0] + 1:
-            latest[1] += count
+        if (second := int(now_s)) in self.counts:
+            self.counts[second] += count
         else:
-            self._recent.append([int(now_s), count])
+            self.counts = {each: n for each, n in self.counts.items() if each >= second - _WINDOW_S} | {second: count}
 
     def per_s(self) -> float:
         now = int(time.monotonic())
-        return sum(count for second, count in self._recent if now - _WINDOW_S <= second < now) / _WINDOW_S
+        return sum(count for second, count in self.counts.items() if now - _WINDOW_S <= second < now) / _WINDOW_S
 
 
 class Throughput:
@@ -181,6 +211,16 @@ class Throughput:
     def count_prompt(self, tokens: int, cached_tokens: int) -> None:
         self._prompt_tokens += tokens
         self._cached_tokens += cached_tokens
+
+    def move_to(self, counted: Counted) -> None:
+        counted.generated, self._generated = list(self._generated.counts.items()), _Rate()
+        counted.prompt_tokens, counted.cached_tokens = self._prompt_tokens, self._cached_tokens
+        self._prompt_tokens = self._cached_tokens = 0
+
+    def add(self, counted: Counted) -> None:
+        for second, tokens in counted.generated:
+            self._generated.add(tokens, second)
+        self.count_prompt(counted.prompt_tokens, counted.cached_tokens)
 
     def _begin_turn(self) -> float:
         now_s = time.monotonic()
