@@ -1,4 +1,4 @@
-"""Prefill load balance over 8 DP ranks in lockstep, and the CPU time of the one process that schedules them.
+"""Prefill load balance over 8 DP ranks in lockstep.
 
     python -m benchmark.dp_balance [--prompts 2000] [--runs 3] [--json balance.json]
 
@@ -21,7 +21,7 @@ from baton.models.config import read_config
 from baton.models.mixers import attention_tokens
 from benchmark.common.arguments import new_parser
 from benchmark.common.output import Json, print_table, write_json
-from benchmark.dp_balance import cost_model, host
+from benchmark.dp_balance import cost_model
 from benchmark.dp_balance.prefill import MIXED, Arrival, PrefillSimulation, RoundRobin, mixed_load, reference_load
 
 SCHEDULERS = {"round-robin": RoundRobin, "baton": DataParallelController}
@@ -35,11 +35,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--loads", type=float, nargs="+", default=[0.3, 0.6, 0.8, 1, 2], help="shares of what the GPUs could compute"
     )
-    parser.add_argument("--host-steps", type=int, default=64, help="decode steps that are timed for each worker")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first run")
     options = parser.parse_args()
-    if not all(value > 0 for value in (options.prompts, options.runs, options.host_steps, *options.loads)):
-        parser.error("--prompts, --runs, --loads and --host-steps must be positive")
+    if not all(value > 0 for value in (options.prompts, options.runs, *options.loads)):
+        parser.error("--prompts, --runs and --loads must be positive")
     return options
 
 
@@ -86,8 +85,6 @@ def main() -> None:
     results = {"rows": [row for pair in pairs for row in pair], "ratios": [ratios(*pair) for pair in pairs]}
     print_table("Simulated prefill; lost is the average rank's wait for the slowest", results["rows"])
     print_table("Baton over round-robin", results["ratios"])
-    results["host"] = [host.measure(ranks, 128, options.host_steps) for ranks in (8, 32, 72, 144)]
-    print_table("The engine's real CPU time for a decode step, and for placing a request", results["host"])
     if options.json:
         write_json(options.json, results)
 

@@ -46,7 +46,7 @@ class Scheduler:
         self._alarm = None
         self._inbox = []
         self._waits = []
-        self._turns = 0
+        self._turns, self._has_turned = 0, False
 
     @property
     def is_idle(self):
@@ -63,13 +63,14 @@ class Scheduler:
 
     def agree(self, message):
         if isinstance(message, Wake):
-            if self.core.wake(message):
-                self._world.seen["schedulers: one is woken"] += 1
-                self.post(None)
-            return
-        self._world.seen["schedulers: nobody has work"] += not any(message.metadata.tokens)
-        if step := self.core.agree(message):
+            self._world.seen["schedulers: one is woken"] += 1
+            self.core.wake(message)
+        elif step := self.core.agree(message):
             self._launch(step)
+            if not (self.core.has_room or self._has_turned):
+                return
+        else:
+            self._world.seen["schedulers: nobody has work"] += 1
         self.post(None)
 
     def control(self, action, condition, answer):
@@ -87,7 +88,8 @@ class Scheduler:
             self._handle(event)
         for step in iter(core.plan, None):
             self._launch(step)
-        for proposal in core.take_proposals():
+        self._has_turned = not (proposals := core.take_proposals())
+        for proposal in proposals:
             group = core._groups[proposal.group]
             self._note_plans(
                 {own.dp_rank: plan for own, plan in zip(group.ranks, group._proposed.plans, strict=True) if plan}

@@ -121,7 +121,8 @@ class Coordinator:
         if len(parts) == len(members):
             del self._proposals[proposal.group]
             return members, Agreement.of([parts[member] for member in members])
-        others = [member for member in members if member != scheduler] if len(parts) == 1 else []
+        opens = len(parts) == 1 and not proposal.is_expected
+        others = [member for member in members if member != scheduler] if opens else []
         return others, Wake(proposal.group, proposal.retired)
 
     def _route_message(self, link: str, message: Message) -> Sequence[int]:

@@ -40,6 +40,11 @@ class DataParallelController:
         return any(group.is_stepping for group in self._groups.values())
 
     @property
+    def has_room(self) -> bool:
+        """Whether any group could have another step in flight."""
+        return any(group.has_room for group in self._groups.values())
+
+    @property
     def deadline_s(self) -> float | None:
         return min((s for rank in self.ranks if (s := rank.deadline_s) is not None), default=None)
 
@@ -102,9 +107,9 @@ class DataParallelController:
             self._groups[proposal.group].proposal = None
         return proposals
 
-    def wake(self, wake: Wake) -> bool:
-        """Returns whether it must plan again. Give it wakes and agreements in the order in which they were sent."""
-        return self._groups[wake.group].wake(wake)
+    def wake(self, wake: Wake) -> None:
+        """Give it wakes and agreements in the order in which they were sent, and then have it plan."""
+        self._groups[wake.group].wake(wake)
 
     def agree(self, agreement: Agreement) -> Step | None:
         """Returns the step to launch, if there is one."""

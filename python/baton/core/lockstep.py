@@ -14,7 +14,8 @@ That happens while the step before is on the devices, so they do not wait for it
 stand once they have planned, and the next step is sized by that. Only the number of drafts must be the same everywhere,
 and the agreement names it. The other limits may be a step old, which costs at most some balance.
 
-If no rank has work, the agreement launches nothing. Each scheduler then sleeps until it has work or is woken.
+After a step, every scheduler proposes the next as soon as it has room for one, and needs no `Wake`. If no rank has
+work, the agreement launches nothing. Each scheduler then sleeps until it has work or is woken.
 """
 
 import math
@@ -69,6 +70,7 @@ class Proposal(Struct, frozen=True, tag=True):
 
     group: int  # its first DP rank
     retired: int  # the steps whose results it has processed
+    is_expected: bool  # the others will propose too, without being woken
     metadata: DpMetadata
     prompts: PromptWork
     outlook: Outlook
@@ -131,41 +133,48 @@ class DpAttentionGroup:
             rank.times = self._times
         self._busy_since_s = 0.0  # when the device began the oldest step in flight
         self._retired = 0
-        self._wake: Wake | None = None
+        self._owed_at: int | None = None  # the number of retired steps at which it must propose, with work or without
         self._proposed: _Planned | None = None  # until it is agreed
         self._agreed = Outlook((0.0,) * len(whole), drafts=config.drafting.max_drafts) if self._is_shared else Outlook()
 
     @property
+    def has_room(self) -> bool:
+        return len(self._in_flight) < self._config.depth
+
+    @property
     def is_stepping(self) -> bool:
-        return bool(self._in_flight or self._wake or self._proposed)
+        return bool(self._in_flight or self._proposed) or self._owed_at is not None
 
     def plan(self) -> list[Plan] | None:
         """Returns a step that needs no agreement. If it needs one, it leaves a `proposal` instead."""
-        if self._proposed or (self._wake and self._retired < self._wake.retired):
+        if self._proposed:
             return None
-        planned = self._plan_ranks()
+        is_early = self._owed_at is not None and self._retired < self._owed_at
+        if is_early and self.has_room:
+            return None  # the result that it waits for may free its streams for this step
+        planned = self._plan_ranks()  # which also admits, even if there is no room for a step
         has_work = any(planned.plans)
         if not self._is_shared:
             return self._launch(planned) if has_work else None
         # Limits that it keeps for the others' streams must not outlast those.
         may_be_outdated = self._agreed.tpot_s < math.inf and not (self._in_flight or self.ranks[0].is_paused)
-        if has_work or self._wake or may_be_outdated:
+        if not is_early and (has_work or self._owed_at is not None or may_be_outdated):
             self._propose(planned)
         return None
 
-    def wake(self, wake: Wake) -> bool:
-        """Returns whether that is news. It is not if the scheduler's own proposal is on its way."""
-        if self._proposed is None:
-            self._wake = wake
-        return self._proposed is None
+    def wake(self, wake: Wake) -> None:
+        if self._proposed is None:  # or else its own proposal is on its way
+            self._owed_at = wake.retired
 
     def agree(self, agreement: Agreement) -> list[Plan] | None:
         """Returns the step that all have agreed on, unless it is empty."""
         assert self._proposed is not None
         planned, self._proposed, self._agreed = self._proposed, None, agreement.outlook
         if any(agreement.metadata.tokens):
+            self._owed_at = self._retired + len(self._in_flight) + 2 - self._config.depth
             return self._launch(planned, agreement)
-        self._agreed = replace(self._agreed, tpot_s=math.inf)  # streams that cannot run hold up no prompt
+        if not self._in_flight:
+            self._agreed = replace(self._agreed, tpot_s=math.inf)  # streams that cannot run hold up no prompt
         return None
 
     def process_result(self, results: Sequence[StepResult]) -> None:
@@ -204,8 +213,8 @@ class DpAttentionGroup:
         plans, decoding = [plan or Plan() for plan in planned.plans], self._decoding()
         outlook = Outlook(self._backlogs(), decoding, self._choose_drafts(decoding), self._streams(), self._tpot_s())
         step = DpMetadata.of(plans), PromptWork.of(plans, self._config)
-        self.proposal = Proposal(self._whole.start, self._retired, *step, outlook)
-        self._proposed, self._wake = planned, None
+        self.proposal = Proposal(self._whole.start, self._retired, self._owed_at is not None, *step, outlook)
+        self._proposed, self._owed_at = planned, None
 
     def _launch(self, planned: _Planned, agreement: Agreement | None = None) -> list[Plan]:
         own = zip(self.ranks, planned.plans, strict=True)

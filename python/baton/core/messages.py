@@ -254,7 +254,7 @@ class PromptReport(Struct, frozen=True):
         return max((hit.end for hit in self.hits), default=0)
 
 
-class Output(Struct, frozen=True, array_like=True):
+class Output(Struct, frozen=True, array_like=True, gc=False):
     """What one step added to one sample."""
 
     id: int

@@ -24,11 +24,12 @@ class ScheduledTokens(NamedTuple):
 
 
 def schedule_tokens(
-    running: Iterable[Request], config: SchedulerConfig, cost_budget: float | None
+    running: Iterable[Request], steady: int, config: SchedulerConfig, cost_budget: float | None
 ) -> list[ScheduledTokens]:
     """Schedules a token and its drafts for every decoding request, and a chunk's worth of prompt tokens.
 
-    A `cost_budget` also limits what the prompts may cost, where other DP ranks or streams with a target wait for them.
+    `steady` more streams take a token each. A `cost_budget` also limits what the prompts may cost, where other DP ranks
+    or streams with a target wait for them.
     """
     decoding, prompts = [], []
     for request in running:
@@ -38,7 +39,7 @@ def schedule_tokens(
         elif pending > 1:
             prompts.append(request)
     budget = config.chunk_tokens
-    fallback_budget = config.fallback_chunk_tokens if decoding or cost_budget is not None else budget
+    fallback_budget = config.fallback_chunk_tokens if decoding or steady or cost_budget is not None else budget
     if config.stages > 1:
         # A request waits for its token to leave the last stage. Each stage works on some of the others meanwhile.
         waiting = sorted((r for r in decoding if r.scheduled < r.length), key=attrgetter("last_step"))
@@ -48,7 +49,7 @@ def schedule_tokens(
         for request in decoding
     ]
     if config.max_step_tokens is not None:
-        budget = min(budget, config.max_step_tokens - sum(item.length for item in batch))
+        budget = min(budget, config.max_step_tokens - steady - sum(item.length for item in batch))
     return batch + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
 
 
@@ -133,6 +134,15 @@ class PlanBuilder:
         self._written: list[int] = []
         self._inherited: list[int] = []
 
+    def add_steady(self, streams: Sequence[Request]) -> None:
+        """Adds a token of each stream that is before its `steady_end`. Most are, so this sets the cost of a step."""
+        spans, written, kind = self._spans, self._written, SpanKind.DECODE
+        for request in streams:
+            spans.append(Span(kind, request.row, start := request.scheduled, 1, True))
+            written += request.steady_pins
+            request.scheduled = start + 1
+        self._counters.decode_tokens += len(streams)
+
     def add(self, item: ScheduledTokens) -> None:
         request, length, drafts = item
         table, start = request.table, request.scheduled
@@ -157,10 +167,10 @@ class PlanBuilder:
         if end in table.checkpoints and (entry := self._cache.checkpoint(table, end, self._headroom_blocks())):
             self._checkpoints += self._block_copies(table.state, entry)
         size = self._cache.layout.page_size
+        written = [table.state] if table.state != HOLE else []
         for entries in table.entries:
-            self._written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
-        if table.state != HOLE:
-            self._written.append(table.state)
+            written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
+        self._written += written
         if kind is not SpanKind.DECODE:
             self._counters.prefill_tokens += length
             return
@@ -168,6 +178,10 @@ class PlanBuilder:
         if self._config.stages > 1:
             tokens = *request.tokens.between(start, start + 1), *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
+        elif not (self._config.drafting.max_drafts or request.pending_forks):
+            checkpoints = (at - 1 for at in table.checkpoints if at > end)
+            request.steady_end = min(request.end, start - start % size + size, *checkpoints)
+            request.steady_pins = tuple(written)
 
     def _score(self, start: int, stop: int) -> None:
         if start < stop:

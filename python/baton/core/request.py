@@ -72,6 +72,9 @@ class Request:
     drafts: int = 0  # those that its row holds for its next span, once the plans in flight are done
     draft_tokens: tuple[int, ...] = ()  # the latest that have come back
     unverified: int = 0  # drafts in flight; `scheduled` counts them as accepted
+    # Up to this position its steps differ only in their start, and write these entries. It ends with the page.
+    steady_end: int = 0
+    steady_pins: tuple[int, ...] = ()
     last_step: int = -1  # the latest that it was planned in
     retractions: int = 0
     failure: str = ""  # why it has ended, if not of itself

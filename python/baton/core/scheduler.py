@@ -279,23 +279,29 @@ class Scheduler:
             self.finish(request, FinishReason.MOVED)
         elif request.room is None:
             request.room, request.end = room, min(request.end, request.scheduled + 1)
+            request.steady_end = 0
 
     def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
         """Builds the next step, or returns None if none can start."""
         if not self._make_room() or len(self.in_flight) >= self.config.depth:
             return None
-        batch = schedule_tokens(self.running, self.config, cost_budget)
-        if not batch:
+        steady = [request for request in self.running if request.scheduled < request.steady_end]
+        batch = schedule_tokens(self._unsteady(), len(steady), self.config, cost_budget)
+        if not (steady or batch):
             return None
         builder = PlanBuilder(self.cache, self.config, self.counters, self._shared_rows, self.headroom_blocks, proposes)
+        builder.add_steady(steady)
         for item in batch:
             if item.request.pending_forks and item.request.computed >= item.request.prefix_length:
                 self._fork(item.request)
             builder.add(item)
         plan = builder.build()
         self.counters.steps += 1
-        self.in_flight.append((plan, [item.request for item in batch]))
+        self.in_flight.append((plan, steady + [item.request for item in batch]))
         return plan
+
+    def _unsteady(self) -> list[Request]:
+        return [request for request in self.running if request.scheduled >= request.steady_end]
 
     def plan_idle(self, proposes: int) -> Plan:
         """Builds an empty plan, for a step that other DP ranks take."""
@@ -311,8 +317,16 @@ class Scheduler:
             requests[index].add_scores(scores, stop)
         for index in result.non_finite:
             self._fail(requests[index])
+        put, decode = self.outputs.append, SpanKind.DECODE
         for span, request in zip(plan.spans, requests, strict=True):
             tokens, logprobs, embedding, drafts, error = next(answers) if span.samples else _NO_ANSWER
+            is_steady = span.kind is decode and (computed := request.computed + 1) < request.steady_end and not error
+            if is_steady and tokens[0] not in request.params.stop_token_ids:  # all that is below would only add it
+                request.tokens.reply.append(tokens[0])
+                request.computed, request.length = computed, computed + 1
+                self.context_tokens += 1
+                put(Output(request.id, request.sample, tokens, logprobs))
+                continue
             if request.stage is Stage.DONE:
                 continue
             if error:
@@ -361,7 +375,7 @@ class Scheduler:
         ahead = 2 * self.config.drafting.max_drafts
         short = [
             r
-            for r in self.running
+            for r in self._unsteady()
             if r.table.allocated_length - ahead <= r.scheduled or r.table.allocated_length - ahead < r.length
         ]
         for request in short:  # all first, since one may sit the step out for lack of what a later one gives up
@@ -790,7 +804,7 @@ class Scheduler:
         self.cache.release(request.namespace, request.tokens, request.table, request.computed, is_preempted)
         self.prefetcher.drop_claim(request)
         request.table = self.cache.empty_table()
-        request.computed = request.scheduled = request.drafts = request.unverified = 0
+        request.computed = request.scheduled = request.drafts = request.unverified = request.steady_end = 0
         self._free_row(request)
 
     def _end(self, request: Request) -> None:

@@ -14,17 +14,20 @@ from msgspec import Raw
 from baton.config.server_args import ServerArgs
 from baton.core.coordinator import Coordinator, Routed
 from baton.core.handoff.events import HangUp, PeerEvent, ReadDone, Send
-from baton.core.lockstep import Proposal
+from baton.core.lockstep import Agreement, Proposal
 from baton.core.messages import Abort, Submit, Weights
 from baton.core.shared_params import SharedParams
 from baton.disaggregation.manager import HandoffManager
-from baton.engine.messages import Delivery, Drain, EngineState, Reply
+from baton.engine.messages import Delivery, Drain, Reply
 from baton.engine.rank_group import SILENT_RANK, RankHeartbeat
 from baton.engine.scheduler_messages import FromScheduler, Report, Request
-from baton.engine.step_loop import heartbeat_s, report_interval_s
+from baton.engine.step_loop import heartbeat_s
+from baton.utils.rpc import encode
 from baton.utils.tasks import spawn
 
 T = TypeVar("T")
+
+_DELIVERY_INTERVAL_S = 0.002  # for each scheduler after the first; the end of a common step is passed on at once
 
 
 class SchedulerHandle(Protocol):
@@ -53,9 +56,10 @@ class Broker:
         self._coordinator, self._front_ends = coordinator, front_ends
         self._shared: dict[int, tuple[SharedParams, set[int]]] = {}  # by key, with the schedulers that have them
         self._loop = asyncio.get_running_loop()
-        self._interval_s, self._heartbeat_s = report_interval_s(args), heartbeat_s(args)
+        self._interval_s, self._heartbeat_s = _DELIVERY_INTERVAL_S * (len(schedulers) - 1), heartbeat_s(args)
         self._due_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
+        self._outputs: dict[int, list[Raw]] = {}  # by front end
         self._statuses: list[Raw] = []
         self._observations: list[Raw] = []
         self._launched_steps = [0] * len(schedulers)
@@ -112,7 +116,10 @@ class Broker:
     def receive(self, scheduler: int, message: FromScheduler) -> None:
         match message:
             case Proposal():
-                self._tell(*self._coordinator.propose(scheduler, message))
+                members, answer = self._coordinator.propose(scheduler, message)
+                self._tell(members, answer)
+                if isinstance(answer, Agreement) and self._outputs:  # so all have reported the last step
+                    self.deliver()
             case Report():
                 self._take_report(scheduler, message)
             case Send():
@@ -121,7 +128,7 @@ class Broker:
             case HangUp():
                 self.manager.apply(message)
 
-    def deliver(self, outputs: dict[int, Raw] | None = None) -> None:
+    def deliver(self) -> None:
         """Tells every front end all that has been reported. Only the first counts what the engine has observed."""
         if self._timer is not None:
             self._timer.cancel()
@@ -131,8 +138,8 @@ class Broker:
         ranks_answer = not (self._silent or self._heartbeat.is_lost)
         state = progressed, ranks_answer, self.weights, self.is_paused, self.updates > 0
         for number, send in enumerate(self._front_ends):
-            own = [outputs[number]] if outputs and number in outputs else []
-            send(Delivery(own, EngineState(statuses, [] if number else observations, *state)))
+            own = self._outputs.pop(number, [])
+            send(Delivery(own, statuses, [] if number else observations, *state))
 
     def _take_report(self, scheduler: int, report: Report) -> None:
         self._coordinator.note_ended(report.ended)
@@ -140,12 +147,13 @@ class Broker:
         self._statuses.append(report.status)
         self._observations.append(report.observations)
         self._note_health(scheduler, report)
+        for number, outputs in report.outputs.items():
+            self._outputs.setdefault(number, []).append(outputs)
+        # A write for each scheduler and each front end would cost more than all else.
         if (wait_s := self._due_s - time.monotonic()) <= 0:
-            self.deliver(report.outputs)
-        else:
-            for number, outputs in report.outputs.items():
-                self._front_ends[number](Delivery([outputs]))
-            self._timer = self._timer or self._loop.call_later(wait_s, self.deliver)
+            self.deliver()
+        elif self._timer is None:
+            self._timer = self._loop.call_later(wait_s, self.deliver)
         self._launched_steps[scheduler] = report.launched_steps
         self._end_waits()
 
@@ -172,8 +180,9 @@ class Broker:
         return self._coordinator.route(event)
 
     def _tell(self, schedulers: Sequence[int], message: object) -> None:
+        encoded = Raw(encode(message)) if len(schedulers) > 1 else message
         for number in schedulers:
-            self.schedulers[number].tell(message)
+            self.schedulers[number].tell(encoded)
 
     def _has_anything_at_stake(self) -> bool:
         return bool(self._coordinator.requests or self.admin_requests or self.manager.has_links)

@@ -190,13 +190,12 @@ class EngineClient:
     def _on_delivery(self, delivery: messages.Delivery) -> None:
         if self.failure.done():
             return
-        if delivery.state is not None:
-            self._on_state(delivery.state)
+        self._on_state(delivery)
         for outputs in delivery.outputs:
             for output in _OUTPUTS.decode(outputs):
                 self._deliver(output)
 
-    def _on_state(self, state: messages.EngineState) -> None:
+    def _on_state(self, state: messages.Delivery) -> None:
         if (self.weights, self.is_paused) != (state.weights, state.is_paused):
             for notify in self.on_state_change:
                 notify()

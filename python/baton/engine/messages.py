@@ -93,9 +93,10 @@ class Observations(Struct, frozen=True, omit_defaults=True):
     public_events: dict[int, list[CacheEvent]] = {}  # the cache events as outside routers get them
 
 
-class EngineState(Struct, frozen=True, array_like=True):
-    """The state of the whole engine, and what its schedulers have reported since the last."""
+class Delivery(Struct, frozen=True, tag=True):
+    """What the schedulers have reported since the last, as they have encoded it, and the state of the whole engine."""
 
+    outputs: list[Raw]  # lists of this front end's `Output`
     statuses: list[Raw]
     observations: list[Raw]
     progressed: bool  # a step has finished, or none is due
@@ -105,15 +106,8 @@ class EngineState(Struct, frozen=True, array_like=True):
     is_updating: bool
 
 
-class Delivery(Struct, frozen=True, tag=True):
-    """One scheduler's outputs for a front end, or the engine's state, or both."""
-
-    outputs: list[Raw]  # lists of `Output`
-    state: EngineState | None = None
-
-
 class Update(Struct, frozen=True):
-    """An `EngineState` as the front end's metrics and logs take it."""
+    """A `Delivery` as the front end's metrics and logs take it."""
 
     loads: list[Load]  # for each DP rank
     counters: list[Counters]  # likewise

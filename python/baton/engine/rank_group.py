@@ -161,7 +161,7 @@ class Registry:
         if self._args.nnodes > 1:
             connection = writer.get_extra_info("socket")
             keep_alive(connection, self._args.node_timeout, is_always_read=register.kind is not ConnectionKind.STEPS)
-        if register.kind is not ConnectionKind.CONTROL:
+        if register.kind is ConnectionKind.STEPS:
             send_at_once(writer)
         key = register.number, register.kind
         caller = Duplex(reader, writer) if register.kind is ConnectionKind.SCHEDULER else Caller(reader, writer)

@@ -31,7 +31,7 @@ from baton.utils.admin_messages import SwitchRole
 from baton.utils.auth import PeerSecrets
 from baton.utils.errors import StartupError
 from baton.utils.process import shorten_gc_pauses
-from baton.utils.rpc import Caller, Duplex, send_at_once
+from baton.utils.rpc import Caller, Duplex
 from baton.utils.tasks import on_fault, spawn
 
 logger = logging.getLogger(__name__)
@@ -179,7 +179,6 @@ async def _run(start: Start) -> NoReturn:
         logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
         os._exit(2)
     reader, writer = await asyncio.open_connection(sock=connection)
-    send_at_once(writer)
     engine, share = Duplex(reader, writer), args.schedulers[args.node_rank]
     numbers = sorted(number for dp_rank in share for number in args.topology.members(dp_rank))
     registry = Registry(args, start.secrets, numbers, (), lambda loss: engine.tell(EngineFailed(loss)))

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _COMMANDS_IN_A_TURN_S = 0.005
 _FAULT_LOG_INTERVAL_S = 60
-_REPORT_INTERVAL_S = 0.002  # for each other scheduler
+_LATE_REPORT_S = 0.1  # what changes during a step is reported with its end, or after this long
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,6 @@ _Event = Submit | Prefill | Abort | Suspend | Drain | PeerEvent | TierDone | _Fi
 def heartbeat_s(args: ServerArgs) -> float:
     """How often the watchdog must hear from a busy engine."""
     return min(1.0, args.watchdog_timeout / 4)
-
-
-def report_interval_s(args: ServerArgs) -> float:
-    """The least time between two reports that have no outputs. It keeps their total rate the same for any worker."""
-    return _REPORT_INTERVAL_S * (len(args.schedulers) - 1)
 
 
 class StepLoop:
@@ -81,12 +76,13 @@ class StepLoop:
         self._compiling: dict[int, Submit] = {}
         self._to_broker, self._to_manager = to_broker, to_manager
         self._front_ends = args.tokenizer_worker_num
-        self._heartbeat_s, self._report_interval_s = heartbeat_s(args), report_interval_s(args)
+        self._heartbeat_s = heartbeat_s(args)
         self._loop = asyncio.get_running_loop()
         self._events: list[_Event] = []
         self._commands: deque[Submit | Prefill | Abort | Suspend | Drain] = deque()
         self._has_turn = self._progressed = False
-        self._rests_until_s = self._report_due_s = 0.0
+        self._has_turned = False  # since its latest proposal
+        self._rests_until_s = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         self._late_report: asyncio.TimerHandle | None = None
         self._observed = Observations()
@@ -148,13 +144,12 @@ class StepLoop:
     def agree(self, message: Wake | Agreement) -> None:
         """Launches an agreed step at once, so that a later command finds every rank between the same two steps."""
         if isinstance(message, Wake):
-            has_news = self._core.wake(message)
-        else:
-            if step := self._core.agree(message):
-                self._launch(step)
-            has_news = True
-        if has_news:
-            self.post(None)
+            self._core.wake(message)
+        elif step := self._core.agree(message):
+            self._launch(step)
+            if not (self._core.has_room or self._has_turned):  # it could neither plan nor admit any more
+                return
+        self.post(None)
 
     def check(self, condition: Callable[[], bool], waits: bool) -> asyncio.Future[bool]:
         """Tests a condition after the next turn that leaves no command unhandled, and if it `waits` until it holds."""
@@ -188,14 +183,15 @@ class StepLoop:
                     self._core.handle(event)
         for step in iter(self._core.plan, None):
             self._launch(step)
-        for proposal in self._core.take_proposals():
-            self._to_broker(proposal)
         self._empty_outbox()
         outputs, answers = self._core.take_outputs(), self._answers()
-        if outputs or answers or now_s >= self._report_due_s:
+        if outputs or answers or self._progressed:
             self._report(outputs)
         elif self._late_report is None:
-            self._late_report = self._loop.call_later(self._report_due_s - now_s, self._report, [])
+            self._late_report = self._loop.call_later(_LATE_REPORT_S, self._report, [])
+        self._has_turned = not (proposals := self._core.take_proposals())
+        for proposal in proposals:  # after the outputs, which its agreement has the broker pass on
+            self._to_broker(proposal)
         for answer, holds in answers:
             answer.set_result(holds)
         self._set_alarm()
@@ -287,7 +283,6 @@ class StepLoop:
             not self._heartbeat.is_lost,
         )
         self._observed, self._progressed, self._late_report = Observations(), False, None
-        self._report_due_s = time.monotonic() + self._report_interval_s
         self._to_broker(report)
 
     def _log_faults(self, reports: Sequence[SourceReport]) -> None:

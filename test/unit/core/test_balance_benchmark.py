@@ -13,7 +13,7 @@ COMMAND = sys.executable, "-m", "benchmark.dp_balance"
 
 @pytest.mark.stage("integration")
 def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
-    flags = "--runs", "1", "--loads", "1", "--host-steps", "4", "--json", tmp_path / "results.json"
+    flags = "--runs", "1", "--loads", "1", "--json", tmp_path / "results.json"
     subprocess.run([*COMMAND, *flags], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
 
@@ -24,4 +24,3 @@ def test_a_busy_worker_loses_at_most_a_third_of_what_round_robin_does(tmp_path):
     assert ours["lost_s"] <= baseline["lost_s"] / 3
     for ratios in results["ratios"]:
         assert ratios["tokens_per_s"] > 0.99 and max(ratios["ttft_mean_ms"], ratios["ttft_p99_ms"]) < 1.01
-    assert [row["ranks"] for row in results["host"]] == [8, 32, 72, 144]

@@ -1,0 +1,1 @@
+"""What scheduling costs a worker of 8 to 144 DP ranks."""
