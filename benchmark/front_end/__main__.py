@@ -1,12 +1,13 @@
-"""Streaming throughput of one front-end process and of one gateway process, with a model that costs nothing.
+"""Streaming throughput of a worker's front ends and of a gateway's, with a model that costs nothing.
 
     python -m benchmark.front_end [--streams 1500] [--rate 40000] [--json front_end.json]
 
 Once all streams are open, a scripted engine offers --rate tokens a second, one to each stream in a step. A server that
 falls behind merges tokens into fewer events, so the target is set on events: 20,000 a second. The limit is a bare ASGI
-app on the same HTTP server, which writes a constant event for each token. CPU time and memory are the one process's.
+app on the same HTTP server, which writes a constant event for each token. CPU time and memory are the front ends'.
 Growth is from a usual load to ten times its prompts, replies or streams: neither may cost over twelve times as much.
-The three APIs are compared by their CPU time for the same streams, at a rate that none falls behind.
+The three APIs are compared by their CPU time for the same streams, at a rate that none falls behind. So are 1, 2
+and 4 front ends on one port, which are then also offered more than they can stream. The client needs a core as well.
 """
 
 import argparse
@@ -23,6 +24,7 @@ TARGET_EVENTS_PER_S = 20_000
 USUAL, TINY = Workload(streams=150, prompt_tokens=400, reply_tokens=60), Workload(2, 40, 3)
 GROWTH, LINEAR_AT_MOST = 10, 12
 API_LOAD, API_TOKENS_PER_S, API_RUNS, API_AT_MOST = Workload(150, 400, 300), 10_000, 5, 1.2
+FRONT_ENDS, SCALING_REPLY_TOKENS = (1, 2, 4), 100
 CPU_TICK_S, MIN_MIB = 0.01, 1.0  # the resolution of the two measurements
 
 
@@ -73,6 +75,24 @@ def api_rows(workload: Workload, runs: int) -> list[Json]:
     ]
 
 
+def scaling_rows(server: str, workload: Workload, offered: float) -> list[Json]:
+    rows = []
+    for front_ends in FRONT_ENDS:
+        followed, flooded = (measure(server, workload, rate, CHAT, front_ends) for rate in (API_TOKENS_PER_S, offered))
+        rows.append(
+            {
+                "server": server,
+                "front_ends": front_ends,
+                "tokens": flooded.tokens,
+                "cpu_us_per_event": followed.streaming_cpu_s / followed.events * 1e6,
+                "events_per_s": flooded.events / flooded.streaming_s,
+                "tokens_per_s": flooded.tokens / flooded.streaming_s,
+                "busy_cores": flooded.streaming_cpu_s / flooded.streaming_s,
+            }
+        )
+    return rows
+
+
 def growth_rows(server: str, usual: Workload) -> list[Json]:
     """At the target's rate, which a server should follow without merging tokens."""
     workloads = [usual, *(replace(usual, **{name: GROWTH * size}) for name, size in asdict(usual).items())]
@@ -103,6 +123,9 @@ def main() -> None:
     print_table(f"{crowd.streams} open streams, offered {options.rate:,.0f} tokens a second", results["rate"])
     results["apis"] = api_rows(TINY, 1) if options.tiny else api_rows(API_LOAD, API_RUNS)
     print_table("The same streams through each API", results["apis"])
+    several = replace(crowd, reply_tokens=min(crowd.reply_tokens, SCALING_REPLY_TOKENS))
+    results["scaling"] = [row for kind in (FRONT_END, GATEWAY) for row in scaling_rows(kind, several, 2 * options.rate)]
+    print_table("Several front ends on one port", results["scaling"])
     if not options.no_growth:
         results["growth"] = [row for server in (FRONT_END, GATEWAY) for row in growth_rows(server, usual)]
         print_table("From a usual load to ten times that", results["growth"])

@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -26,11 +28,12 @@ from baton.core.messages import (
 )
 from baton.core.tokens import packed
 from baton.server.frontend import Frontend, FrontendOptions
+from baton.server.group import FrontEndGroup
 from baton.server.local import LocalWorker
 from baton.server.node import worker_app
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
-from baton.server.serve import Service, run_main, serve
+from baton.server.serve import Service, run_main, run_other_front_end, serve
 from baton.server.text.files import TextFiles
 from baton.server.types import ModelCard
 from baton.utils.auth import Keys
@@ -41,6 +44,7 @@ from benchmark.front_end.client import KEY, REPLY_WORD
 
 _PIECES = [*BYTE_PIECES, "Ġt", "Ġth", "Ġthe"]
 _TOKENS = (_PIECES.index(REPLY_WORD),)
+_POLL_S, _LAST_TO_SEE_S = 0.02, 0.5
 _END = "<|end|>"
 _TEMPLATE = "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}assistant:"
 _CARD = ModelCard("free", "free", "free", "llama", (), len(_PIECES) + 1, 2**20, (), {})
@@ -61,12 +65,13 @@ class FreeEngine:
     load = Load(total_tokens=2**24)
     loads = (load,)
 
-    def __init__(self, streams: int, tokens_per_s: float) -> None:
+    def __init__(self, streams: int, tokens_per_s: float, group: FrontEndGroup) -> None:
         self.on_state_change: set[object] = set()
         self.on_cache_events: list[object] = []
         self._streams = streams
         self._step_s = streams / tokens_per_s
         self._sinks: dict[int, Sink] = {}
+        self._group = group
 
     @property
     def is_busy(self) -> bool:
@@ -78,8 +83,8 @@ class FreeEngine:
             spawn(self._generate({request.id: sink}, 1))
             return
         self._sinks[request.id] = sink
-        if len(self._sinks) == self._streams:
-            spawn(self._generate(self._sinks, request.params.max_new_tokens))
+        if len(self._sinks) == 1:
+            spawn(self._generate_when_all_are_open(request.params.max_new_tokens))
 
     def abort(self, abort: Abort) -> None:
         if (sink := self._sinks.pop(abort.id, None)) is not None:
@@ -90,6 +95,13 @@ class FreeEngine:
 
     async def flush_cache(self) -> bool:
         return True
+
+    async def _generate_when_all_are_open(self, steps: int) -> None:
+        """Each front end has an engine of its own. Their count of waiting samples falls again once any has begun."""
+        while max(len(self._sinks), sum(self._group.waiting)) < self._streams:
+            await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(_LAST_TO_SEE_S)
+        await self._generate(self._sinks, steps)
 
     async def _generate(self, sinks: dict[int, Sink], steps: int) -> None:
         due_s = time.monotonic()
@@ -122,13 +134,32 @@ def _text_files() -> TextFiles:
     return TextFiles(byte_tokenizer(_PIECES, _END, merges), {"eos_token": _END}, {"default": _TEMPLATE})
 
 
+@dataclass(frozen=True)
+class Script:
+    """What the engine of each front end does."""
+
+    streams: int
+    tokens_per_s: float
+    is_bare: bool
+
+
 @asynccontextmanager
-async def _start(engine: FreeEngine, is_bare: bool) -> AsyncIterator[Service]:
+async def _start(script: Script, group: FrontEndGroup) -> AsyncIterator[Service]:
+    engine = FreeEngine(script.streams, script.tokens_per_s, group)
     observer = Observer(Metrics(_CARD.served_model_name, Mode.UNIFIED, engine), ObserverOptions())
-    with closing(Frontend(engine, _CARD, _text_files(), observer, FrontendOptions())) as frontend:
+    with closing(Frontend(engine, _CARD, _text_files(), observer, FrontendOptions(group=group))) as frontend:
         worker = LocalWorker(frontend, cast(Any, engine), {}, {})
-        app = partial(_bare_app, engine) if is_bare else worker_app(worker, Keys(KEY), "")
+        app = partial(_bare_app, engine) if script.is_bare else worker_app(worker, Keys(KEY), "")
         yield Service(app, frontend, asyncio.Future())
+
+
+@asynccontextmanager
+async def _start_all(script: Script, front_ends: int) -> AsyncIterator[Service]:
+    async with (
+        FrontEndGroup.start(front_ends, "benchmark.front_end.server", script) as group,
+        _start(script, group) as service,
+    ):
+        yield service
 
 
 def main() -> None:
@@ -137,9 +168,11 @@ def main() -> None:
     parser.add_argument("--streams", type=int, required=True)
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--bare", action="store_true")
+    parser.add_argument("--front-ends", type=int, default=1)
     options = parser.parse_args()
-    run_main(lambda: serve("127.0.0.1", options.port, _start(FreeEngine(options.streams, options.rate), options.bare)))
+    script, front_ends = Script(options.streams, options.rate, options.bare), options.front_ends
+    run_main(lambda: serve("127.0.0.1", options.port, _start_all(script, front_ends), front_ends=front_ends))
 
 
 if __name__ == "__main__":
-    main()
+    main() if sys.argv[1:] else run_other_front_end(Script, lambda script, group, _: _start(script, group))

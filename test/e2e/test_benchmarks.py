@@ -32,6 +32,16 @@ def test_the_tiny_load_is_timed_with_and_without_hashing(tmp_path):
 
 
 @pytest.mark.stage("integration")
+def test_workers_of_one_node_and_of_many_are_kept_full_through_hand_offs(tmp_path):
+    flags = "--ranks", 8, 40, "--steps", 60, "--step-ms", 30, "--json", tmp_path / "results.json"
+    subprocess.run(command("scale", *flags), cwd=ROOT, check=True)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [row["ranks"] for row in results["steps"]] == [row["ranks"] for row in results["placement"]] == [8, 40]
+    for row in results["steps"]:
+        assert 100 < row["streams_per_rank"] <= 132 and row["handoffs_per_step"] > 0.05 * row["ranks"]
+
+
+@pytest.mark.stage("integration")
 def test_balanced_experts_meet_the_target_wherever_a_placement_can(tmp_path):
     subprocess.run(command("experts", "--tiny", "--json", tmp_path / "results.json"), cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "results.json").read_text())["synthetic"]

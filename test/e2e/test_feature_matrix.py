@@ -13,11 +13,11 @@ from support.drafts import with_mtp
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
 from support.quantized import quantize
-from support.servers import Gateway, Worker, events, in_parallel, running, wait_until
+from support.servers import Gateway, Nodes, Worker, events, in_parallel, running, wait_until
 from support.stages import QUICK_INTEGRATION, in_integration
 
 ALWAYS = {"hand-off", "overlap", "chunking", "prefix hit", "retraction", "speculation", "grammar", "logprobs", "n > 1"}
-ALWAYS |= {"host tier", "store", "role switch", "migration", "balancing"}
+ALWAYS |= {"host tier", "store", "role switch", "migration", "balancing", "front ends"}
 KINDS = {
     "gemma3": {"window"},
     "qwen3_next": {"recurrent"},
@@ -26,7 +26,7 @@ KINDS = {
     "deepseek_v4": {"window", "compressed"},
     "gpt_oss": {"window"},
 }
-FEATURES = ALWAYS.union(*KINDS.values(), {"TP", "PP", "DP attention", "4 bits", "EPLB"})
+FEATURES = ALWAYS.union(*KINDS.values(), {"TP", "PP", "DP attention", "4 bits", "EPLB", "schedulers"})
 
 PATTERN = "[a-p]{20}-[0-9]{6}"
 END, NEW_TOKENS, CHUNK = 274, 30, 16
@@ -49,7 +49,13 @@ class Case:
     @property
     def features(self):
         tp, dp, pp, ep = (self.decode.get(size, 1) for size in ("tp", "attn_dp_size", "pp", "ep"))
-        switches = {"TP": tp > dp, "DP attention": dp > 1, "PP": pp > 1, "EPLB": ep > 1}
+        switches = {
+            "TP": tp > dp,
+            "DP attention": dp > 1,
+            "PP": pp > 1,
+            "EPLB": ep > 1,
+            "schedulers": "nnodes" in self.decode,
+        }
         parallel = {name for name, is_on in switches.items() if is_on}
         kinds = KINDS[self.family] | KINDS.get(self.draft, set())
         return ALWAYS | parallel | kinds | ({"4 bits"} if self.format else set())
@@ -57,13 +63,20 @@ class Case:
 
 CASES = [
     Case("qwen3_next", "mtp", {"tp": 2, "attn_dp_size": 2, "ep": 2}),
+    Case("qwen3_next", "deepseek_v3", {"tp": 2, "attn_dp_size": 2, "ep": 2, "nnodes": 2}),
     Case("gemma3", "deepseek_v3", {"tp": 4, "attn_dp_size": 2}, {"pp": 2}, prefill_drafts=True),
     Case("qwen3_next", "gemma3", {"tp": 2, "pp": 2}),
     Case("qwen3_next", "deepseek_v3", {}),
-    Case("deepseek_v3", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2, "ep": 2}, {"tp": 2}, prefill_drafts=True),
+    Case(
+        "deepseek_v3",
+        "mtp",
+        {"tp": 4, "attn_dp_size": 2, "pp": 2, "ep": 2, "nnodes": 4},
+        {"tp": 2},
+        prefill_drafts=True,
+    ),
     Case("glm_moe_dsa", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"tp": 2}, prefill_drafts=True),
     Case("deepseek_v4", "mtp", {"tp": 4, "attn_dp_size": 2, "pp": 2}, {"pp": 2}, prefill_drafts=True),
-    Case("deepseek_v4", "glm_moe_dsa", {"tp": 2, "attn_dp_size": 2, "ep": 2}, format="fp8-fp4-experts"),
+    Case("deepseek_v4", "glm_moe_dsa", {"tp": 2, "attn_dp_size": 2, "ep": 2, "nnodes": 2}, format="fp8-fp4-experts"),
     Case("qwen3_next", "glm_moe_dsa", {"tp": 2, "pp": 2}, format="ct-int4"),
     Case("qwen3_next", "deepseek_v4", {}, prefill_drafts=True),
     Case("gpt_oss", "gpt_oss", {"tp": 2}, format="mxfp4"),
@@ -99,11 +112,12 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
 
     tiers = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete", "hicache_ratio": 16}
     tiers["hicache_storage_backend_extra_config"] = json.dumps({"file_storage_path": str(tmp_path)})
-    tiers["enable_pd_role_switch"] = True
+    tiers |= {"enable_pd_role_switch": True, "tokenizer_worker_num": 2}
     decode_flags = pool | drafting | case.decode | {"enable_hisparse": case.has_hisparse or None}
     if "EPLB" in case.features:
         decode_flags |= {"enable_eplb": True, "ep_num_redundant_experts": 2, "eplb_rebalance_num_iterations": 8}
-    workers = Worker(model, "prefill", **prefill_flags, **tiers), Worker(model, "decode", **decode_flags, **tiers)
+    kind = Nodes if "schedulers" in case.features else Worker
+    workers = Worker(model, "prefill", **prefill_flags, **tiers), kind(model, "decode", **decode_flags, **tiers)
     with running(*workers, timeout_s=400) as (prefill, decode):
         for turn in range(3):
             assert turn < 2 or (prefill.post("/flush_cache?timeout=5").ok and decode.post("/flush_cache").ok)
@@ -120,6 +134,7 @@ def test_features_together_change_no_reply(checkpoint, tmp_path, case):
         assert decode.metric("sglang:num_retracted_requests_total") > 0
         assert decode.metric("baton:prefetched_tokens_total", source="host") > 0
         assert prefill.metric("sglang:cached_tokens_total", cache_source="storage") > 0
+        assert len(decode.front_ends()) == 2 and (kind is Worker or len(decode.schedulers()) == 2)
         assert ("HiSparse" in decode.log) == case.has_hisparse
         assert ("Rebalanced" in decode.log) == ("EPLB" in case.features)
         assert decode.metric("baton:accepted_drafts_total") > 10
@@ -137,7 +152,8 @@ def check_streams_move(prefill, decode, prompts, expected):
             assert worker.post("/pd_role_switch", {"new_role": role}).ok
         wait_until(lambda: tuple(each["worker_type"] for each in gateway.get("/workers").json()["workers"]) == roles)
 
-    with running(Gateway([prefill], [decode], balance_roles=True, slo_ttft_ms=1e6, slo_tpot_ms=1e4)) as gateway:
+    targets = {"slo_ttft_ms": 1e6, "slo_tpot_ms": 1e4}
+    with running(Gateway([prefill], [decode], balance_roles=True, tokenizer_worker_num=2, **targets)) as gateway:
         for number in islice(cycle(range(len(prompts))), 20):
             with gateway.stream(body(number, prompts[number])) as response:
                 stream = events(response)

@@ -19,6 +19,7 @@ def test_a_tiny_run_reports_every_server_and_every_growth(tmp_path):
     assert {row["server"]: row["tokens"] for row in results["rate"]} == {"bare ASGI": 6, "front end": 6, "gateway": 6}
     assert all(0 < row["events_per_s"] <= row["tokens_per_s"] for row in results["rate"])
     assert [row["tokens"] for row in results["apis"]] == [6, 6, 6]
+    assert [(row["front_ends"], row["tokens"]) for row in results["scaling"]] == [(1, 6), (2, 6), (4, 6)] * 2
     sizes = [(row["streams"], row["prompt_tokens"], row["reply_tokens"]) for row in results["growth"]]
     assert sizes == [(2, 40, 3), (20, 40, 3), (2, 400, 3), (2, 40, 30)] * 2
 

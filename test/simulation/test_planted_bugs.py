@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core import plan_builder, scheduler
+from baton.core.coordinator import Coordinator
 from baton.core.data_parallel import DataParallelController
 from baton.core.engine_core import EngineCore
 from baton.core.handoff.links import Links
@@ -20,6 +21,7 @@ from baton.core.kv_cache.host_tier import HostTier
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import Namespace, RadixCache
+from baton.core.lockstep import DpAttentionGroup
 from baton.core.messages import Weights
 from baton.core.plan_builder import PlanBuilder
 from baton.core.request import Request
@@ -189,6 +191,22 @@ def idle_ranks_skip_the_step(plan):
     return bug
 
 
+def rooms_do_not_lead_to_their_scheduler(place):
+    return lambda self, request, room=None: place(self, request)
+
+
+def nobody_is_woken(propose):
+    return lambda self, scheduler, proposal: propose(self, scheduler, replace(proposal, is_expected=True))
+
+
+def schedulers_choose_their_own_drafts(plan_ranks):
+    def bug(self):
+        self._agreed = replace(self._agreed, drafts=self._choose_drafts(self._decoding()))
+        return plan_ranks(self)
+
+    return bug
+
+
 def want_ignores_the_optimistic(sender):
     def bug(self, link, message):
         if isinstance(message, Want) and message.room >= SHARED_ROOMS:
@@ -347,6 +365,9 @@ BUGS = [
     (optimistic_prefill_is_answered_twice, KVSender, "_answer", "after its request had ended"),
     (first_stage_is_not_told_the_token, PlanBuilder, "build", WRONG_OUTPUT),
     (idle_ranks_skip_the_step, DataParallelController, "plan", "do not all take a step"),
+    (rooms_do_not_lead_to_their_scheduler, Coordinator, "_place", "computed on two ranks"),
+    (nobody_is_woken, Coordinator, "propose", "never drains"),
+    (schedulers_choose_their_own_drafts, DpAttentionGroup, "_plan_ranks", "different numbers of drafts"),
     (want_ignores_the_optimistic, DataParallelController, "_sender_for", "computed on two ranks"),
     (one_request_decodes_at_a_time, scheduler, "schedule_tokens", "a decoding request starves"),
 ]
@@ -355,6 +376,7 @@ SHOWN_BY_FEW_SEEDS = {
     hand_off_is_taken_to_bring_a_draft,
     prefix_hits_ignore_the_next_token,
     want_ignores_the_weights,
+    schedulers_choose_their_own_drafts,
     suspended_state_lags_its_drafts,
     *(plant for plant, *_ in TIER_BUGS if plant not in (copy_is_published_before_it_lands, lender_ignores_the_weights)),
 }

@@ -142,6 +142,10 @@ class Server:
                 self._family |= {parent, *parent.children(recursive=True)}
         return [process for process in self._family if is_alive(process)]
 
+    def front_ends(self):
+        others = (process for process in self.family() if process.name() == "baton-front-end")
+        return [psutil.Process(self.process.pid), *sorted(others, key=lambda process: process.pid)]
+
     def listeners(self):
         """The (host, port) of every TCP socket on which one of its processes listens."""
         sockets = (each for process in self.family() for each in process.net_connections("tcp"))
@@ -258,6 +262,27 @@ class Worker(Server):
             }
 
         wait_until(lambda: not leftovers(), timeout_s, lambda: f"an end to {leftovers()} on {self.url}")
+
+
+class Nodes(Worker):
+    """A worker whose nodes all run on this host. It stands for the first, and its family has the processes of all."""
+
+    def __init__(self, model, mode="null", *, nnodes, **options):
+        options |= {"nnodes": nnodes, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+        self.others = [Worker(model, mode, node_rank=number, **options) for number in range(1, nnodes)]
+        super().__init__(model, mode, **options)
+
+    def family(self):
+        return [*super().family(), *(process for other in self.others for process in other.family())]
+
+    def schedulers(self):
+        nodes = [super().family(), *(other.family() for other in self.others)]
+        return [process for node in nodes for process in node if process.name() == "baton-scheduler"]
+
+    def __exit__(self, *details):
+        for other in self.others:
+            other.__exit__(*details)
+        super().__exit__(*details)
 
 
 def _routing_flags(prefills, decodes):

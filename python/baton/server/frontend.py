@@ -117,7 +117,7 @@ class Backlog:
 class _AbortRequests(Struct, frozen=True):
     """Tells the other front ends of a call to `/abort_request`."""
 
-    rid: bytes  # MessagePack cannot carry a lone surrogate
+    rid: str
     by_prefix: bool
 
 
@@ -334,14 +334,12 @@ class Frontend:
 
     def abort_requests(self, rid: str, *, by_prefix: bool) -> None:
         """Aborts the requests of all front ends."""
-        self.group.announce(abort := _AbortRequests(rid.encode(errors="surrogatepass"), by_prefix))
+        self.group.announce(abort := _AbortRequests(rid, by_prefix))
         self._abort_requests(abort)
 
     def _abort_requests(self, abort: _AbortRequests) -> None:
-        rid = abort.rid.decode(errors="surrogatepass")
-
         def is_meant(job: Job) -> bool:
-            return job.rid.startswith(rid) if abort.by_prefix else rid in (job.rid, job.batch_rid)
+            return job.rid.startswith(abort.rid) if abort.by_prefix else abort.rid in (job.rid, job.batch_rid)
 
         call_in_turns(self.backend.abort, [Abort(id) for id, job in reversed(self._jobs.items()) if is_meant(job)])
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, NoReturn
 
 import uvicorn
@@ -214,7 +215,7 @@ async def serve(
         print(f"{READY_PREFIX} {frontend.card.served_model_name} at {http_url(host, port)}", flush=True)
         failure = asyncio.ensure_future(_first_of([service.failure, *filter(None, [group.failure])]))
         return await supervise(
-            failure, lambda: asyncio.gather(switch.drain(frontend), *group.ask_others(_Drain(), object))
+            failure, lambda: asyncio.gather(switch.drain(frontend), *group.ask_others(_Drain(), NoneType))
         )
 
 

@@ -10,7 +10,7 @@ import pytest
 from baton.utils.net import http_url
 from support.netns import hosts
 from support.oracle import oracle_for, random_prompt
-from support.servers import Worker, greedy, wait_until
+from support.servers import Gateway, Worker, bearer, greedy, running, wait_until
 from support.topologies import check_hand_offs, dp_attention, hand_off
 
 pytestmark = pytest.mark.stage("integration")
@@ -91,6 +91,7 @@ def test_experts_move_between_nodes_in_mid_stream(site, checkpoint):
     wait_for(first, second)
     earlier = first.log.count("Rebalanced")
     oracle_for(model).check_result(prompt, first.generate(greedy(prompt, 40)), 40)
+    assert all(any(process.name() == "baton-scheduler" for process in node.family()) for node in (first, second))
     assert first.log.count("Rebalanced") > earlier and " ERROR" not in first.log + second.log
 
 
@@ -133,6 +134,25 @@ def test_losing_either_node_ends_both_and_spares_the_peer(site, model, fault):
         oracle_for(model).check_result(prompt, request.result(), 4, tolerance=1e-3)
         assert decode.fallbacks() == 1
         decode.assert_clean()
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_losing_either_scheduler_ends_the_worker_and_the_gateway_hides_it(site, model, node):
+    nodes, spare = [site.node(n, "null", **dp_attention(2, 2)) for n in (0, 1)], site.worker(2, "null")
+    prompts = [random_prompt(9, number) for number in range(4)]
+    wait_for(*nodes, spare)
+    with running(Gateway([], nodes[:1], disaggregation_secret=SECRET)) as gateway, ThreadPoolExecutor() as threads:
+        requests = [threads.submit(gateway.generate, greedy(prompt, 400)) for prompt in prompts]
+        wait_until(lambda: all(load["num_running_reqs"] == 2 for load in nodes[0].loads()))
+        assert gateway.post("/workers", {"url": spare.url}, headers=bearer(SECRET)).ok
+        gateway.wait_for_workers()
+        (scheduler,) = (process for process in nodes[node].family() if process.name() == "baton-scheduler")
+        scheduler.kill()
+        assert_both_fail(nodes, 5)
+        for prompt, request in zip(prompts, requests, strict=True):
+            oracle_for(model).check_result(prompt, request.result(), 400, tolerance=1e-3)
+        assert gateway.metric("baton:resumed_streams_total") == len(prompts)
+    assert "The scheduler was killed by signal 9." in nodes[node].log
 
 
 def test_a_worker_rides_out_a_silence_between_its_nodes(site, model):
