@@ -36,6 +36,7 @@ from support.covering import INTEGRATION
 
 SEEDS = range(150)
 CHURNING_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).is_churning]
+DRAFTING_SEEDS = [seed for seed in range(1000) if draw_scenario(Random(seed)).draft in ("head", "standalone")]
 MOVING_STATE_SEEDS = [
     seed
     for seed in range(1000)
@@ -395,6 +396,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
         monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
     seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
     seeds = MOVING_STATE_SEEDS if plant is suspended_state_lags_its_drafts else seeds
+    seeds = DRAFTING_SEEDS if plant is hand_off_is_taken_to_bring_a_draft else seeds
     assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
 
 

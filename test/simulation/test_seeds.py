@@ -9,7 +9,7 @@ import pytest
 from simulation.world import simulate
 from support.stages import QUICK_INTEGRATION
 
-SEEDS = range(160)
+SEEDS = range(200)
 KINDS = "full", "window", "full and window", "state", "pooled"
 
 PATHS = [
@@ -105,3 +105,7 @@ def test_a_request_does_not_sit_a_step_out_for_blocks_that_a_later_one_has_behin
 
 def test_a_suspended_stream_gives_way_to_the_hand_off_that_its_next_worker_waits_for():
     assert simulate(1201)
+
+
+def test_a_request_does_not_wait_for_blocks_that_only_a_copy_to_the_host_has_held():
+    assert simulate(1229)

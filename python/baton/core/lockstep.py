@@ -147,7 +147,7 @@ class DpAttentionGroup:
 
     def plan(self) -> list[Plan] | None:
         """Returns a step that needs no agreement. If it needs one, it leaves a `proposal` instead."""
-        if self._proposed:
+        if self._proposed or not (self.has_room or any(rank.scheduler.has_waiting for rank in self.ranks)):
             return None
         is_early = self._owed_at is not None and self._retired < self._owed_at
         if is_early and self.has_room:

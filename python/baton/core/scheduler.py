@@ -148,6 +148,11 @@ class Scheduler:
         return self.cache.radix.weights
 
     @property
+    def has_waiting(self) -> bool:
+        """Whether any request waits for blocks or for a row, which it may get even while no step can be planned."""
+        return bool(self.queued_receives or self.queued or self.ready)
+
+    @property
     def backlog(self) -> float:
         """The estimated cost of the prompt tokens that have yet to be planned."""
         queued = self.totals[Stage.QUEUED]
@@ -283,7 +288,8 @@ class Scheduler:
 
     def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
         """Builds the next step, or returns None if none can start."""
-        if not self._make_room() or len(self.in_flight) >= self.config.depth:
+        has_room = len(self.in_flight) < self.config.depth
+        if not (has_room or self.has_waiting) or not self._make_room() or not has_room:
             return None
         steady = [request for request in self.running if request.scheduled < request.steady_end]
         batch = schedule_tokens(self._unsteady(), len(steady), self.config, cost_budget)
@@ -533,7 +539,7 @@ class Scheduler:
         if self.ready and self._outranks(request, self.ready[0]):
             held += self.totals[Stage.READY].blocks + self.totals[Stage.READY].headroom_blocks
         if not request.needs_blocks:  # it has lacked a row so far
-            self._give_up(request, *self._look_up(request))
+            self._give_up(request, *self._look_up(request)[:2])
         if self._spare_blocks(request) + held < request.needs_blocks:
             return None
         return last if self._has_place(request) else self._row_for(request)
@@ -567,7 +573,7 @@ class Scheduler:
         if needed > self._spare_blocks(request) or not cache.host.write_back(
             needed + self.prefetcher.reserved_blocks, path
         ):
-            self._give_up(request, table, cached, revived)
+            self._give_up(request, table, cached)
             return False
         request.needs_blocks = 0
         request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, self.now_s)
@@ -603,12 +609,13 @@ class Scheduler:
         )
         return table, cached, available - self.cache.pool.available
 
-    def _give_up(self, request: Request, table: BlockTable, cached: int, revived: int) -> None:
+    def _give_up(self, request: Request, table: BlockTable, cached: int) -> None:
         """Releases a prefix that was looked up in vain, and remembers how many blocks the request needs."""
-        position = request.goal or cached
-        request.needs_blocks = revived + self.cache.blocks_to_extend(table, position, request.schedulable_length)
-        request.shared_blocks = self.cache.shared_blocks
-        self.cache.pool.release(table)
+        cache, available = self.cache, self.cache.pool.available
+        added = cache.blocks_to_extend(table, request.goal or cached, request.schedulable_length)
+        cache.pool.release(table)
+        # Not what the look-up took: that may include pages which a copy to the host tier holds for a moment.
+        request.needs_blocks, request.shared_blocks = cache.pool.available - available + added, cache.shared_blocks
 
     def _begin_prefill(self, request: Request) -> None:
         is_alone = len(self.ready) == 1
