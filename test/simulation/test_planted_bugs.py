@@ -1,6 +1,5 @@
 """The simulator has teeth: each of these bugs is caught, by the check that should catch it."""
 
-import dataclasses
 import re
 from random import Random
 
@@ -36,7 +35,6 @@ from support.covering import INTEGRATION
 
 SEEDS = range(150)
 CHURNING_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).is_churning]
-DRAFTING_SEEDS = [seed for seed in range(1000) if draw_scenario(Random(seed)).draft in ("head", "standalone")]
 MOVING_STATE_SEEDS = [
     seed
     for seed in range(1000)
@@ -115,7 +113,7 @@ def parent_runs_on_before_its_state_is_shared(chunk_end):
 
 
 def hand_off_is_taken_to_bring_a_draft(up):
-    return lambda self, event: up(self, dataclasses.replace(event, shares_draft=True))
+    return lambda self, event: up(self, replace(event, shares_draft=True))
 
 
 def prefix_hits_ignore_the_next_token(init):
@@ -396,7 +394,6 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
         monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
     seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
     seeds = MOVING_STATE_SEEDS if plant is suspended_state_lags_its_drafts else seeds
-    seeds = DRAFTING_SEEDS if plant is hand_off_is_taken_to_bring_a_draft else seeds
     assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
 
 

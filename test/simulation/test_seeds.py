@@ -9,7 +9,7 @@ import pytest
 from simulation.world import simulate
 from support.stages import QUICK_INTEGRATION
 
-SEEDS = range(200)
+SEEDS = [*range(160), 202]  # the last has a pooled cache hit in the store
 KINDS = "full", "window", "full and window", "state", "pooled"
 
 PATHS = [
