@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import count, takewhile
+from itertools import chain, count, pairwise, takewhile
 from zlib import crc32
 
 from baton.core.config import SchedulerConfig, prefill_cost
@@ -17,45 +17,59 @@ class PrefixAffinity:
     """Remembers which schedulers were lately given each prefix, and so probably have it cached.
 
     Following their KV events would be exact, but would make one process handle every page of the worker. This notes a
-    prefix at every `_STRIDE_TOKENS`, and more often near its start. A wrong guess costs only a hit.
+    prefix at every `_STRIDE_TOKENS`, and more often near its start. A wrong guess costs only a hit. It also notes whole
+    prompts, by which a stream or a chat is found among others that have the same system prompt.
     """
 
     def __init__(self, page_size: int, capacity_tokens: int) -> None:
         self._first_cuts = list(takewhile(lambda cut: cut < _STRIDE_TOKENS, (page_size << n for n in count())))
         self._capacity_tokens = capacity_tokens
-        # By a prefix's checksum, a bit for each scheduler. The older half is dropped when the newer fills the caches.
+        # By a prefix's checksum, a bit for each scheduler, and by its complement one for each number of tokens after
+        # which a prompt ends. The older half is dropped when the newer fills the caches.
         self._newer: dict[int, int] = {}
         self._older: dict[int, int] = {}
         self._newer_tokens = 0
 
     def prefixes(self, prompt: TokenIds, salt: str) -> list[tuple[int, int]]:
-        """The length and the checksum of each prefix that is noted."""
-        prefixes, view, start = [], memoryview(prompt), 0
-        checksum = crc32(salt.encode(errors="surrogatepass"))
-        for cut in (*self._first_cuts, *range(_STRIDE_TOKENS, len(prompt), _STRIDE_TOKENS)):
-            if cut < len(prompt):
-                checksum, start = crc32(view[start:cut], checksum), cut
-                prefixes.append((cut, checksum))
+        """The length and the checksum of each prefix that is noted, from the empty one to the whole prompt."""
+        prefixes, view = [(0, crc32(salt.encode(errors="surrogatepass")))], memoryview(prompt)
+        cuts = (*self._first_cuts, *range(_STRIDE_TOKENS, len(prompt), _STRIDE_TOKENS))
+        for cut in (*(cut for cut in cuts if cut < len(prompt)), len(prompt)):
+            start, checksum = prefixes[-1]
+            prefixes.append((cut, crc32(view[start:cut], checksum)))
         return prefixes
 
     def holders(self, prefixes: Sequence[tuple[int, int]]) -> dict[int, int]:
-        """For each scheduler that has any of the prefixes, the length of the longest."""
+        """For each scheduler that has any of the prefixes, the length of the longest that a cache could give."""
         lengths, seen = {}, 0
-        for length, checksum in reversed(prefixes):
-            if found := (self._newer.get(checksum, 0) | self._older.get(checksum, 0)) & ~seen:
+        for length, checksum in reversed(prefixes[1:-1]):
+            if found := self._noted(checksum) & ~seen:
                 lengths.update(dict.fromkeys(_bits(found), length))
                 seen |= found
         return lengths
 
+    def origin(self, tokens: TokenIds, prefixes: Sequence[tuple[int, int]]) -> int | None:
+        """A scheduler that was given the longest of the prompts and prefixes with which these tokens begin."""
+        view = memoryview(tokens)
+        for length, checksum in reversed(prefixes):
+            wholes = (crc32(view[length : length + more], checksum) for more in _bits(self._noted(~checksum)))
+            if found := next(filter(None, map(self._noted, chain(wholes, [checksum]))), 0):
+                return next(_bits(found))
+        return None
+
     def add(self, prefixes: Sequence[tuple[int, int]], scheduler: int) -> None:
-        start, bit = 0, 1 << scheduler
-        for length, checksum in prefixes:
-            if not (bits := self._newer.get(checksum, 0)) & bit:
-                self._newer[checksum] = bits | bit
+        bit, newer = 1 << scheduler, self._newer
+        for (start, _), (length, checksum) in pairwise(prefixes):
+            if not (bits := newer.get(checksum, 0)) & bit:
+                newer[checksum] = bits | bit
                 self._newer_tokens += length - start
-            start = length
+        (start, checksum), (length, _) = prefixes[-2:]
+        newer[~checksum] = newer.get(~checksum, 0) | 1 << length - start
         if self._newer_tokens > self._capacity_tokens:
-            self._older, self._newer, self._newer_tokens = self._newer, {}, 0
+            self._older, self._newer, self._newer_tokens = newer, {}, 0
+
+    def _noted(self, key: int) -> int:
+        return self._newer.get(key, 0) | self._older.get(key, 0)
 
 
 def _bits(bits: int) -> Iterator[int]:
@@ -124,7 +138,7 @@ class Placer:
 
     def holder(self, prompt: TokenIds, salt: str) -> int:
         """The scheduler that probably has the most of a prompt cached."""
-        return next(iter(self._affinity.holders(self._affinity.prefixes(prompt, salt))), 0)
+        return self._affinity.origin(prompt, self._affinity.prefixes(prompt, salt)) or 0
 
     def _demand(self, cached: int, length: int) -> tuple[float, int]:
         blocks = self._layout.blocks_for(length) - cached // self._layout.page_size

@@ -141,3 +141,13 @@ def test_a_dp_rank_is_scheduled_on_the_node_of_its_first_rank(flags, shares):
     assert args.schedulers == shares
     for rank in args.topology.rank_infos:
         assert rank.rank in args.topology.members(rank.dp_rank)
+
+
+@pytest.mark.parametrize("shared", [0, 3, 256, 1030])
+def test_a_stream_is_found_among_others_with_its_system_prompt(coordinator, shared):
+    prompts = [prompt(0, shared) + prompt(id, 1 + 37 * id % 300) for id in range(1, 31)]
+    places = [to(coordinator, Submit(id, own, SamplingParams(900))) for id, own in enumerate(prompts)]
+    assert len(set(places)) == 3
+    for id, (own, place) in enumerate(zip(prompts, places, strict=True)):
+        stream = own + prompt(99, 29 * id)
+        assert to(coordinator, Received(DECODE, Ask(id, stream, "", 0, 4, Weights(), len(stream)))) == place
