@@ -1,6 +1,7 @@
 """Several front ends on one port, of a worker and of a gateway. They must behave as if they were one."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -25,7 +26,8 @@ class Connection:
     def __init__(self, server, session):
         self._url, self._session = server.url, session
         with session.get(f"{server.url}/health", stream=True) as response:
-            port = response.raw.connection.sock.getsockname()[1]
+            self._socket = response.raw.connection.sock
+            port = self._socket.getsockname()[1]
             assert not response.content
         (self.front_end,) = (
             number
@@ -35,6 +37,11 @@ class Connection:
 
     def call(self, method, route, body=None, key=ADMIN_KEY, **options):
         return self._session.request(method, self._url + route, json=body, headers=bearer(key), timeout=60, **options)
+
+    def send_head_alone(self, line):
+        self._socket.settimeout(10)
+        self._socket.sendall(f"{line} HTTP/1.1\r\nHost: test\r\nContent-Length: 1000\r\n\r\n".encode())
+        return self._socket.recv(100)
 
     def get(self, route):
         return self.call("GET", route)
@@ -164,6 +171,26 @@ def test_a_scrape_does_not_wait_for_a_frozen_front_end_and_loses_nothing(worker)
         with stopped(worker.front_ends()[2]):
             assert first.get("/metrics").ok
         assert worker.metric("sglang:num_requests_total") == before + 1
+
+
+def test_an_abort_does_not_wait_for_a_frozen_front_end(server, connections):
+    with stopped(server.front_ends()[2]):
+        assert connections[1].post("/abort_request", {"rid": "none"}).ok
+
+
+def test_no_front_end_takes_in_the_body_of_a_request_that_needs_no_key(connections):
+    for connection in connections:
+        assert connection.send_head_alone("GET /metrics").startswith(b"HTTP/1.1 200")
+
+
+def test_no_front_end_answers_before_all_have_started(worker):
+    with Gateway([], [worker], tokenizer_worker_num=3, **KEYS) as gateway:
+        wait_until(lambda: len(gateway.front_ends()) == 3, period_s=0.005)
+        with stopped(gateway.front_ends()[2]):
+            for _ in range(60):
+                assert gateway.health() != 200
+                time.sleep(0.1)
+        assert gateway.ready().get("/metrics").ok
 
 
 def test_every_front_end_of_a_gateway_follows_the_list_of_workers(gateway, worker):

@@ -269,7 +269,8 @@ class Nodes(Worker):
 
     def __init__(self, model, mode="null", *, nnodes, **options):
         options |= {"nnodes": nnodes, "dist_init_addr": f"127.0.0.1:{free_port()}"}
-        self.others = [Worker(model, mode, node_rank=number, **options) for number in range(1, nnodes)]
+        common = {name: value for name, value in options.items() if name != "tokenizer_worker_num"}
+        self.others = [Worker(model, mode, node_rank=number, **common) for number in range(1, nnodes)]
         super().__init__(model, mode, **options)
 
     def family(self):

@@ -114,6 +114,7 @@ class Broker:
         self._tell(self._route(event), event)
 
     def receive(self, scheduler: int, message: FromScheduler) -> None:
+        self._coordinator.tick(time.monotonic())
         match message:
             case Proposal():
                 members, answer = self._coordinator.propose(scheduler, message)

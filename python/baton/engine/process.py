@@ -98,7 +98,8 @@ async def _init_engine(
     layouts = tuple(reports[number].layout for number in topology.members(0))
     identity = Identity(VERSION, secrets.randbits(63), first.fingerprint, layouts)
     hashes = tensor_hashes(report.terms for report in reports)
-    init = InitScheduler(identity, _scheduler_config(args, first), Weights(args.weight_version, weights_digest(hashes)))
+    weights = Weights(args.weight_version, weights_digest(hashes))
+    init = InitScheduler(identity, _scheduler_config(args, first), weights, args.tokenizer_worker_num)
     if init.config.has_store:
         await _open_store(identity, members)
 

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -86,7 +87,7 @@ class LocalScheduler:
         return True
 
     def _start(self, init: InitScheduler) -> list[Load]:
-        args = self._args
+        args = replace(self._args, tokenizer_worker_num=init.front_ends)
         self._core = DataParallelController(init.identity.layouts[0], init.config, args.topology.dp, self._share)
         self._core.change_weights(init.weights)
         self._loop = StepLoop(args, self._core, self._members, self._heartbeat, self._to_broker, self._apply)

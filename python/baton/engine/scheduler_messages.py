@@ -22,6 +22,7 @@ class InitScheduler(Struct, frozen=True, tag=True):
     identity: Identity
     config: SchedulerConfig
     weights: Weights
+    front_ends: int  # the first node's
 
 
 class Condition(StrEnum):

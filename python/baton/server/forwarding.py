@@ -40,7 +40,8 @@ def serve_in_first(group: FrontEndGroup, app: ASGIApp, routes: Iterable[BaseRout
     """Has only the first front end answer these routes of `app`."""
 
     async def forward(scope: Scope, receive: Receive, send: Send) -> None:
-        body = bytes(await read_body(Request(scope, receive)))
+        # No GET has a use for one, and some need no key.
+        body = b"" if scope["method"] in ("GET", "HEAD") else bytes(await read_body(Request(scope, receive)))
         request = Forwarded(scope["method"], scope["path"], scope["query_string"], body, scope[IS_ADMIN])
         answer = await group.ask_first(request, _Answer)
         await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})

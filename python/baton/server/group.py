@@ -25,7 +25,7 @@ from baton.utils.rpc import Duplex, decoder, encode, encode_frame, send_at_once
 T = TypeVar("T")
 
 _COUNT_BYTES = 8
-_GATHER_S = 1.0  # a scrape then goes on, and a late answer counts for the next
+_PATIENCE_S = 1.0  # with a front end that is stalled; it still handles everything later, in order
 _SILENT_S = 60.0
 _STOP_S = 5.0
 
@@ -89,6 +89,11 @@ class FrontEndGroup:
         assert self.is_first
         return [link.call(request, answer) for link in self._links]
 
+    async def poll_others(self, request: Struct, answer: type[T]) -> list[T]:
+        """The answers of those that are not stalled."""
+        asked = self.ask_others(request, answer)
+        return [each.result() for each in (await asyncio.wait(asked, timeout=_PATIENCE_S))[0]] if asked else []
+
     def ask_first(self, request: Struct, answer: type[T]) -> asyncio.Future[T]:
         return self._links[0].call(request, answer)
 
@@ -102,7 +107,7 @@ class FrontEndGroup:
 
     async def settle(self) -> None:
         """Returns once the first has handled all that the others have sent, and they all that it has announced."""
-        await asyncio.gather(*self.ask_others(Ping(), bool))
+        await self.poll_others(Ping(), bool)
 
     def gather(self, request: Callable[[], Struct], answer: type[T], add: Callable[[T], None]) -> None:
         """Says how `gather_counts` asks the others for one kind of count, and what it does with each answer."""
@@ -116,7 +121,7 @@ class FrontEndGroup:
                 answer.add_done_callback(partial(_call_with_result, add))
                 answers.append(answer)
         if answers:
-            await asyncio.wait(answers, timeout=_GATHER_S)
+            await asyncio.wait(answers, timeout=_PATIENCE_S)
 
     async def connect(self, channel: socket.socket) -> asyncio.Task[None]:
         """Serves another front end's calls. The task ends when that has gone."""

@@ -50,8 +50,12 @@ class Service:
     failure: asyncio.Future[str]
 
 
+class _Start(Struct, frozen=True):
+    """Is answered once a front end has started, with the reason if it cannot."""
+
+
 class _Listen(Struct, frozen=True):
-    """Has another front end take connections once it has started. It is answered by why it cannot, or by nothing."""
+    """Has another front end take connections. It is answered by why it cannot, or by nothing."""
 
     host: str
     port: int
@@ -163,8 +167,10 @@ async def serving(
         listen(host, port, "--port").close()  # another server's shared port would let this one in
     async with _http_server(listen(host, port, "--port", is_shared=front_ends > 1), switch), starting as service:
         group = service.frontend.group
-        if group.failure is not None:
-            problems = asyncio.gather(*group.ask_others(_Listen(host, port, switch.origins), str))
+        # None listens before all have started, since a request to one may need an answer from each.
+        for phase in (_Start(), _Listen(host, port, switch.origins)) if group.failure is not None else ():
+            assert group.failure is not None
+            problems = asyncio.gather(*group.ask_others(phase, str))
             waits: list[asyncio.Future[Any]] = [problems, group.failure]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             if problem := group.failure.result() if group.failure.done() else max(problems.result()):
@@ -255,15 +261,18 @@ def run_other_front_end(
 async def _follow_first(group: FrontEndGroup, starting: AbstractAsyncContextManager[Service]) -> None:
     loop = asyncio.get_running_loop()
     asked: asyncio.Future[_Listen] = loop.create_future()
+    started: asyncio.Future[str] = loop.create_future()
     answer: asyncio.Future[str] = loop.create_future()
 
     def on_listen(request: _Listen) -> asyncio.Future[str]:
         asked.set_result(request)
         return answer
 
+    group.handle(_Start, lambda start: started)
     group.handle(_Listen, on_listen)
     try:
         async with AsyncExitStack() as http, starting as service:
+            started.set_result("")
             where = await asked
             (switch := AppSwitch(where.origins)).turn_to(service.app)
             await http.enter_async_context(_http_server(listen(where.host, where.port, "--port", True), switch))
@@ -274,7 +283,7 @@ async def _follow_first(group: FrontEndGroup, starting: AbstractAsyncContextMana
             await asyncio.sleep(_FIRST_SPEAKS_S)
             logger.error("%s", why)
     except StartupError as error:
-        answer.set_result(str(error))
+        (answer if started.done() else started).set_result(str(error))
         await asyncio.Event().wait()
 
 

@@ -23,7 +23,8 @@ def pair(model):
     """Three ranks do not divide the eight experts."""
     experts = dp_attention(3, 3, ep=3, ep_num_redundant_experts=1)
     prefill = Nodes(model, "prefill", nnodes=2, chunked_prefill_size=32, **dp_attention(2, 2, ep=2))
-    with running(prefill, Nodes(model, "decode", nnodes=3, max_total_tokens=4096, **experts), timeout_s=300) as both:
+    decode = Nodes(model, "decode", nnodes=3, max_total_tokens=4096, tokenizer_worker_num=2, **experts)
+    with running(prefill, decode, timeout_s=300) as both:
         assert [len(worker.schedulers()) for worker in both] == [2, 3]
         yield both
 

@@ -1,6 +1,5 @@
 """The gateway's routes that list, add and remove workers."""
 
-import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Literal
@@ -59,7 +58,7 @@ def workers_router(registry: WorkerRegistry, balancer: Balancer | None, group: F
             registry.remove(worker)
 
     async def describe(workers: Iterable[RemoteWorker]) -> list[Json]:
-        others = await asyncio.gather(*group.ask_others(_AssignedTokens(), dict[str, int]))
+        others = await group.poll_others(_AssignedTokens(), dict[str, int])
         return [_describe(worker, sum(other.get(worker.url, 0) for other in others)) for worker in workers]
 
     group.handle(_WorkerAdded, follow_addition)
