@@ -53,6 +53,18 @@ def checkpoint(tmp_path_factory):
     return build
 
 
+@pytest.fixture(scope="session")
+def diffusion(tmp_path_factory):
+    """Likewise for a diffusion model, with its oracle."""
+    from support.diffusion import build_diffusion
+
+    @functools.cache
+    def build(family="sdar", block=4, **options):
+        return build_diffusion(tmp_path_factory.mktemp(family), family, block, **options)
+
+    return build
+
+
 def mend_old_interpreter():
     if any(found.version.startswith("3.6.") for found in metadata.distributions(name="triton")):
         scalar_indices.install()

@@ -1,6 +1,6 @@
 """What must hold of a worker between two turns of its loop, and when all is over."""
 
-from itertools import chain
+from itertools import chain, compress
 
 from msgspec.structs import replace
 
@@ -8,7 +8,7 @@ from baton.core.handoff.protocol import Phase
 from baton.core.kv_cache.hashes import short_hash
 from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load, Source
-from baton.core.plan import DpMetadata
+from baton.core.plan import MAX_SPLIT_BLOCK, DpMetadata, SpanKind
 from baton.core.queues import RequestQueue
 from baton.core.request import Stage
 from simulation.scenario import NEVER, SHARED_ROOMS
@@ -33,7 +33,7 @@ def check_references(rank):
     assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
     rows = sorted([*scheduler.free_rows, *scheduler.withheld_rows, *(request.row for request in scheduler.running)])
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
-    prefilling = {request for request in scheduler.running if request.computed < request.length - 1}
+    prefilling = {request for request in scheduler.running if request.computed < request.prompt_end}
     context = sum(request.length for request in scheduler.running if not request.is_for_peer)
     assert (set(scheduler.prefilling), scheduler.context_tokens) == (prefilling, context), "a running total has drifted"
 
@@ -107,7 +107,9 @@ def check_step(node, step):
     lengths = [[span.length for span in plan.spans] for plan in step.values()]
     assert any(lengths), "a step has nothing to do"
     proposing = tuple(sum(span.proposes for span in plan.spans) for plan in step.values())
-    is_decode = all(span.length == span.drafts + 1 for plan in step.values() for span in plan.spans)
+    short_block = node.config.block_tokens if node.config.block_tokens <= MAX_SPLIT_BLOCK else 0
+    spans = [span for plan in step.values() for span in plan.spans]
+    is_decode = all(span.length == (short_block if span.kind is SpanKind.BLOCK else span.drafts + 1) for span in spans)
     truth = DpMetadata(tuple(map(sum, lengths)), is_decode, proposing) if len(step) > 1 else None
     assert all(plan.dp_metadata == truth for plan in step.values()), "a rank is misled about the others' plans"
 
@@ -115,11 +117,9 @@ def check_step(node, step):
 def check_plan(rank, plan):
     config, lengths = rank.config, [span.length for span in plan.spans]
     assert len(rank.plans) <= config.depth, "too many plans are in flight"
-    is_chunk = [not span.uses_decode_kernels for span in plan.spans]
+    is_chunk = [span.kind is SpanKind.PREFILL for span in plan.spans]
     assert is_chunk == sorted(is_chunk), "decode spans must come first"
-    assert sum(span.length for span in plan.spans if not span.uses_decode_kernels) <= config.chunk_tokens, (
-        "too long a chunk"
-    )
+    assert sum(compress(lengths, is_chunk)) <= max(config.chunk_tokens, config.block_tokens), "too long a chunk"
     assert config.max_step_tokens is None or sum(lengths) <= config.max_step_tokens, "too many tokens in a step"
 
 
@@ -132,8 +132,12 @@ def check_no_decode_starves(rank, plan):
         return
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
     counts = stages == 1 or not plan.new_requests
-    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.chunk_end == r.scheduled + 1)
-    runnable = (r for r in left_out if stages == 1 or r.scheduled < r.length)
+    block = rank.config.block_tokens
+    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.chunk_end == r.scheduled + block)
+    if block > 1:
+        runnable = (r for r in left_out if r.scheduled >= r.prompt_end and r.passes < (2 if stages == 1 else 1))
+    else:
+        runnable = (r for r in left_out if stages == 1 or r.scheduled < r.length)
     rank.passed_over = {request: rank.passed_over.get(request, 0) + counts for request in runnable}
     assert max(rank.passed_over.values(), default=0) <= 4 * (stages - 1), "a decoding request starves"
 

@@ -156,7 +156,7 @@ class Clients:
         """What is left of its streams now comes from its new weights."""
         for (_, sample), stream in self.streams.items():
             if stream.node is node:
-                stream.scores, replies = expected_replies(self._world.scenario.groups, _rest([stream]), node.weights)
+                stream.scores, replies = expected_replies(self._world.scenario, _rest([stream]), node.weights)
                 stream.reply[stream.received :], stream.reason = replies[sample]
                 self._world.seen["weights changed mid-reply"] += stream.received > 0
 
@@ -166,6 +166,7 @@ class Clients:
         assert report.cached_tokens < len(stream.tokens), "more tokens were cached than there are"
         if stream.submit.source and stream.submit.source.is_migration and report.transfer:
             self._world.seen[f"migrated: {coverage.kind_of(self._world.scenario.groups)}"] += 1
+            self._world.seen["migrated: blocks"] += self._world.scenario.block_tokens > 1
         coverage.note_hits(self._world.seen, self._world.scenario.groups, report.hits)
         self._world.seen["prompt scored"] += bool(report.logprobs)
 
@@ -251,7 +252,7 @@ class Clients:
             self._maybe_abort(node, Abort(prefill.id), [])
 
     def _submit(self, node, submit):
-        scores, replies = expected_replies(self._world.scenario.groups, submit, node.weights)
+        scores, replies = expected_replies(self._world.scenario, submit, node.weights)
         streams = {sample: _Stream(node, submit, sample, scores, *reply) for sample, reply in replies.items()}
         self.streams.update({(submit.id, sample): stream for sample, stream in streams.items()})
         if not node.is_alive:

@@ -4,6 +4,7 @@ from baton.core.handoff.events import Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Want
 from baton.core.kv_cache.layout import HOLE
 from baton.core.messages import Prefill, Submit, total
+from baton.core.plan import SpanKind
 from baton.core.request import Role, Stage
 from baton.core.sources.prefetcher import Prefetch
 
@@ -75,6 +76,11 @@ def note_plan(seen, rank, plan):
     if any(source != HOLE for source, _ in plan.copies):
         seen["state restored" if rank.layout.state_blocks else "fork with a borrowed page"] += 1
     for span in plan.spans:
+        if span.kind is SpanKind.BLOCK:
+            seen[
+                f"block: {'refined' if span.samples else 'committed'}{' in a pipeline' * (rank.config.stages > 1)}"
+            ] += 1
+            seen["block: beside a prompt"] += plan.spans[-1].kind is SpanKind.PREFILL
         seen["span after drafts in flight"] += span.follows
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0

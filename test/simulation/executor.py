@@ -6,7 +6,7 @@ from baton.core.kv_cache.layout import HOLE
 from baton.core.plan import StepResult
 from simulation.drafter import Drafter
 from simulation.memory import Memory
-from simulation.model import Lane, attend, embed, sample, score
+from simulation.model import MASK, Lane, attend, embed, refine, sample, score
 
 
 class _Row:
@@ -14,12 +14,14 @@ class _Row:
         self.tokens = [0] * context_length
         self.blocks = [[HOLE] * group.width * len(layout.pages(0, context_length)) for group in layout.groups]
         self.join = self.salt = None
+        self.masked_until = 0
         self.end = 0  # of its accepted tokens; only the last stage knows
         self.draft_inputs = {}  # for each recurrent lane, the states after its last span's drafts, by position
 
     def add_request(self, new, salt, prompt, forked):
         """What the last request left beyond these tokens and blocks stays there."""
         self.join, self.salt, self.draft_inputs = new, salt, {}
+        self.masked_until = len(prompt) + len(new.tokens)
         self.tokens[: len(prompt) + len(new.tokens)] = *prompt, *new.tokens
         for table, before, blocks in zip(self.blocks, forked, new.blocks, strict=True):
             table[: len(before) + len(blocks)] = *before, *blocks
@@ -29,6 +31,7 @@ class Executor:
     def __init__(self, layout, config, pool, stage, model_groups):
         self.layout = layout
         self.memory = Memory(layout, pool)
+        self._block = config.block_tokens
         self._is_last = stage == config.stages - 1
         layers = sorted(
             (layer, index, field.ratio, origins)
@@ -50,13 +53,30 @@ class Executor:
         self._apply(plan, salts)
         self._copy(plan.copies, since)
         spans = [replace(span, start=self._rows[span.row].end) if span.follows else span for span in plan.spans]
+        for span in spans if self._block > 1 else ():
+            if span.samples and (row := self._rows[span.row]).masked_until < span.end:
+                row.tokens[row.masked_until : span.end] = [MASK] * (span.end - row.masked_until)
+                row.masked_until = span.end
         inputs = zip(spans, incoming or map(self._embed, spans), strict=True)
         outgoing = [self._run_span(span, hidden, since) for span, hidden in inputs]
         self._copy(plan.checkpoints, since)
         if not self._is_last:
             return outgoing
+        if self._block > 1:
+            return self._refine(spans, outgoing)
         scores = tuple(self._score(spans[n], outgoing[n], start, stop) for n, start, stop in plan.scores)
         return replace(self._answer(spans, outgoing, plan.proposes, since), scores=scores)
+
+    def _refine(self, spans, outgoing):
+        blocks = []
+        for span, hidden in zip(spans, outgoing, strict=True):
+            if span.samples:
+                row, own = self._rows[span.row], slice(span.start, span.end)
+                row.tokens[own] = refine(row.tokens[own], hidden, span.start, row.join.params.seed, row.join.sample)
+                blocks.append(tuple(row.tokens[own]))
+        return StepResult(
+            [() if MASK in block else block for block in blocks], [b""] * len(blocks), drafts=tuple(blocks)
+        )
 
     def _score(self, span, hidden, start, stop):
         return b"".join(
@@ -87,7 +107,7 @@ class Executor:
             group, kept = self.layout.groups[lane.group], span.length
             if span.start in (taped := row.draft_inputs.pop(lane, {})):
                 self._write(row, lane, span.start - 1, [taped[span.start]], since)
-            hidden, _ = attend(group, lane.ratio, span.start, self._read(row, lane, span.start), hidden)
+            hidden, _ = attend(group, lane.ratio, span.start, self._read(row, lane, span.start), hidden, self._block)
             if group.recurrent and span.drafts:
                 row.draft_inputs[lane], kept = dict(enumerate(hidden[1:], span.start + 2)), 1
             self._write(row, lane, span.start, hidden[:kept], since)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from random import Random
 
 from msgspec import structs
 
@@ -41,10 +42,22 @@ class Scenario:
     has_holders: bool = False  # requests name the workers that have their prefix
     # Pools and host tiers keep little, and every source is waited for, so that reads meet evictions and faults.
     is_churning: bool = False
+    block_tokens: int = 1  # more in a diffusion model
     migration_rate: float = 0  # of the tokens, those after which their stream moves
 
 
 def draw_scenario(rng):
+    scenario = _draw_scenario(rng)
+    aside = Random(repr(rng.getstate()))  # so that the other seeds keep their runs
+    if scenario.draft or scenario.is_crowded or aside.random() > 0.15:
+        return scenario
+    block = aside.choice([2, 2, 4, 10])
+    sizes = {"context_length": max(2, scenario.context_length // block) * block, "block_tokens": block}
+    pages = tuple(block * (1 + size // 4) for size in scenario.page_sizes)
+    return replace(scenario, **sizes, page_sizes=pages, groups=_draw_groups(aside, "full"))
+
+
+def _draw_scenario(rng):
     is_calm = rng.random() < 0.3
     page_sizes = [1, 2, 3, 4, 6, 8, 16]
     scenario = Scenario(
@@ -166,9 +179,9 @@ def _draw_draft(rng, scenario, layers):
 
 
 def _draw_config(rng, scenario, layout, is_prefill):
-    context_length = scenario.context_length
+    context_length, block = scenario.context_length, scenario.block_tokens
     if is_prefill and not scenario.is_calm and rng.random() < 0.1:
-        context_length = context_length * 2 // 3
+        context_length = context_length * 2 // 3 // block * block
     one_request = layout.blocks_for(context_length) + layout.state_blocks
     max_running = rng.choice([1, 2, 4, 16])
     return SchedulerConfig(
@@ -177,7 +190,8 @@ def _draw_config(rng, scenario, layout, is_prefill):
         context_length=context_length,
         max_running=max_running,
         chunk_tokens=rng.choice([1, 3, 8, 8, 16, 64, 64]),
-        max_step_tokens=rng.choice([None, None, max_running, max_running + 5]),
+        max_step_tokens=rng.choice([None, None, max_running * block, max_running * block + 5]),
+        block_tokens=block,
         attention_tokens=rng.choice([2, 16, 8192]),
         reuse_prefixes=rng.random() < 0.8,
         headroom_tokens=rng.choice([0, 0, 2, 16]),

@@ -8,6 +8,7 @@ from simulation.scenario import VOCAB_SIZE
 class Workload:
     def __init__(self, rng, scenario):
         self._rng = rng
+        self._scores = scenario.block_tokens == 1
         self._context_length = scenario.context_length
         self._reply_lengths = (8, 14) if scenario.is_crowded else (0, 1, 2, 3, 5, 8, 14)
         self._stems = [self._tokens(scenario.context_length) for _ in range(3)]
@@ -22,7 +23,7 @@ class Workload:
             min_new_tokens=min(most, rng.choice([0, 0, 1, 3])),
             stop_token_ids=tuple(self._tokens(rng.choice([0, 1, 4]))),
             seed=rng.getrandbits(32),
-            score_from=rng.choice([0, rng.randrange(length)]) if rng.random() < 0.1 else None,
+            score_from=rng.choice([0, rng.randrange(length)]) if rng.random() < 0.1 and self._scores else None,
         )
         return Submit(
             id=0,

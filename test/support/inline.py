@@ -37,7 +37,7 @@ class InlineEngine:
         args = ServerArgs(
             model_path=str(folder), **{"device": "cpu", "page_size": 4, "max_total_tokens": 1024, **flags}
         )
-        config, tokenizer = read_config(folder), folder / "tokenizer.json"
+        config, tokenizer = read_config(folder, args.config_overrides()), folder / "tokenizer.json"
         vocabulary = tokenizer.exists() and Vocabulary(tokenizer.read_text(), config.vocab_size, config.eos_token_ids)
         usual = TrustingSelector if (args.device, args.attention_backend) == ("cpu", "triton") else Selector
         self.worker = RankWorker(

@@ -9,6 +9,7 @@ from ipaddress import ip_network
 from typing import Any
 
 from baton.config import sglang_compat
+from baton.config.diffusion import ALGORITHMS, LowConfidence, read_algorithm
 from baton.config.hisparse import read_hisparse
 from baton.config.kv_events import KVEventsConfig, read_kv_events_config
 from baton.config.response_store import ResponseStoreArgs
@@ -61,6 +62,10 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """maximum context length in tokens, to lower the model's own"""
     json_model_override_args: str = flag("{}", _MODEL)
     """a JSON object that overrides fields of the model's config.json"""
+    dllm_algorithm: str | None = flag(None, _MODEL, choices=tuple(ALGORITHMS))
+    """how a diffusion model fills in a block; LowConfidence if unset"""
+    dllm_algorithm_config: str | None = flag(None, _MODEL)
+    """a YAML file with that algorithm's thresholds, and the block size"""
 
     host: str = flag("127.0.0.1", _SERVING)
     """the address to listen on, for HTTP and for hand-offs"""
@@ -434,7 +439,10 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
 
     def config_overrides(self) -> dict[str, Any]:
         complaint = """--json-model-override-args must be a JSON object, like '{"rope_theta": 1e6}'."""
-        return json_object(self.json_model_override_args, complaint)
+        return json_object(self.json_model_override_args, complaint) | self.diffusion_algorithm().config_overrides
+
+    def diffusion_algorithm(self) -> LowConfidence:
+        return read_algorithm(self.dllm_algorithm, self.dllm_algorithm_config)
 
     def template_variables(self) -> dict[str, Any]:
         complaint = """--default-chat-template-kwargs must be a JSON object, like '{"enable_thinking": false}'."""

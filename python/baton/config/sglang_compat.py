@@ -52,6 +52,7 @@ OTHER_VALUES = SHARED_VALUES | {
         "Baton always takes the experts that the router chose", dict.fromkeys(("static", "lp"), "dynamic")
     ),
     "expert_distribution_recorder_mode": OtherValues("Baton records only sums", {"stat_approx": "stat"}),
+    "dllm_algorithm": OtherValues("Baton has no such algorithm"),
     "speculative_algorithm": OtherValues("Baton has no such drafter"),
     "disaggregation_transfer_backend": OtherValues("Baton has no such transport", {"fake": "auto"}),
 }

@@ -105,10 +105,11 @@ NEEDLESS = {
         --enable-dynamic-batch-tokenizer --dynamic-batch-tokenizer-batch-size N
         --dynamic-batch-tokenizer-batch-timeout X --enable-tokenizer-batch-encode --disable-tokenizer-batch-decode""",
     "responses are stored by default, within --response-store-size": "--enable-response-store",
+    "each request of a diffusion model always goes at its own pace": "--dllm-fdfo --no-dllm-fdfo",
     "/metrics always covers all ranks": "--enable-metrics-for-all-schedulers",
     "--log-requests has one level, with sizes and parameters but no text": "--log-requests-level N",
     "it turns off something that Baton does not have": """
-        --no-allow-local-media-files --no-allow-private-media-hosts --no-mm-enable-dp-encoder --no-dllm-fdfo
+        --no-allow-local-media-files --no-allow-private-media-hosts --no-mm-enable-dp-encoder
         --no-ple-offload-embedding --no-enable-decoder-swa-bounded-replay --no-experts-shared-outer-loras
         --no-lora-strict-loading --no-dcp-replicate-q-proj --no-enable-megamoe-for-layernorm-sp
         --no-speculative-enable-w4a4-mxfp4-megamoe""",
@@ -128,8 +129,7 @@ REFUSED = {
     "Baton takes only text, so it has no encoder workers": """
         --encoder-only --encoder-urls URL... --encoder-register-urls URL... --encoder-transfer-backend NAME
         --encoder-bootstrap-port N --enable-adaptive-dispatch-to-encoder""",
-    "Baton has no diffusion models": """
-        --model-type=auto,llm --dllm-algorithm NAME --dllm-algorithm-config FILE --dllm-fdfo""",
+    "Baton has no models that make images or video": "--model-type=auto,llm",
     "Baton has no models with n-gram tables": """
         --engram-config JSON --enable-hi-engram --hi-engram-config JSON --ple-offload-embedding
         --ple-offload-backend NAME --ple-offload-dir PATH""",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+MAX_BLOCK_TOKENS = 256  # of a diffusion model
 SHEDDING_TOKENS = 256  # how far ahead a worker looks at its streams' growth, when it reports a shortage
 
 
@@ -70,6 +71,8 @@ class SchedulerConfig:
     dp_ranks: int = 1  # of the worker; every other setting is for one of them
     attention_tokens: float = 8192  # the context at which attention costs a token as much as all else does
     drafting: SpeculativeConfig = SpeculativeConfig()
+    # A diffusion model's tokens see each other, and are generated, in blocks of so many. It divides a page.
+    block_tokens: int = 1
     reuse_prefixes: bool = True
     headroom_tokens: int = 512  # growth that admission leaves free for each request that holds blocks
     # The tokens of the requests that take a row in one step, beyond which others wait a step.
@@ -103,6 +106,11 @@ class SchedulerConfig:
     # Prefill side
     optimistic_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
     tombstone_s: float = 30.0
+
+
+def prefix_of(length: int, block_tokens: int) -> int:
+    """How many of so many tokens a hand-off moves: all before the last, or before the block that has the last."""
+    return (length - 1) // block_tokens * block_tokens
 
 
 _MIN_SHARE = 0.5  # of a full step; below it, what every step costs outweighs the waiting that is saved

@@ -9,6 +9,8 @@ from msgspec import Struct
 from baton.core.messages import SamplingParams
 from baton.core.tokens import TokenIds
 
+MAX_SPLIT_BLOCK = 8  # a longer one reads its context once, like a prompt, and not for each of its tokens
+
 _LENGTH, _PROPOSES = attrgetter("length"), attrgetter("proposes")
 
 
@@ -38,10 +40,13 @@ class SpanKind(IntEnum):
     PREFILL = 0  # several tokens of a request's input
     INPUT_TOKEN = 1  # one token of it, such as the last after a hand-off; the model runs it like a decode step
     DECODE = 2  # the token that was sampled last, and the drafts that follow it
+    # A pass over a block of tokens that see each other. If it samples, it fills in more of them, and its result is the
+    # whole block once that is final. Only a pass that begins with the final tokens leaves their KV cache.
+    BLOCK = 3
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """A run of one request's tokens in a step: a prompt, a chunk of one, or a decode step with its drafts.
+    """A run of one request's tokens in a step: a prompt, a chunk of one, a decode step with its drafts, or a block.
 
     It carries no tokens. The executor appends each sampled token to its row, so a span may be planned before the host
     knows what it holds.
@@ -62,7 +67,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     @property
     def uses_decode_kernels(self) -> bool:
         """Whether each of its tokens attends as a query of its own."""
-        return self.kind is not SpanKind.PREFILL
+        return self.kind is not SpanKind.PREFILL and (self.kind is not SpanKind.BLOCK or self.length <= MAX_SPLIT_BLOCK)
 
     @property
     def end(self) -> int:
@@ -73,7 +78,7 @@ class DpMetadata(Struct, frozen=True, array_like=True):
     """What the DP ranks of a step know of each other's plans, so that their collectives match."""
 
     tokens: tuple[int, ...]
-    is_decode: bool  # no span is a PREFILL
+    is_decode: bool  # all spans use the decode kernels
     proposing: tuple[int, ...]  # spans
 
     @classmethod
@@ -106,7 +111,7 @@ class StepResult(Struct, frozen=True):
     tokens: list[tuple[int, ...]]
     logprobs: list[bytes]
     embeddings: tuple[bytes, ...] = ()  # on an embedding worker, which gives no tokens
-    drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes
+    drafts: tuple[tuple[int, ...], ...] = ()  # if any span proposes; for a pipeline, also each block as it stands
     errors: tuple[str | None, ...] = ()  # if a grammar cannot be followed any further
     scores: tuple[bytes, ...] = ()  # one for each of the plan's
     non_finite: tuple[int, ...] = ()  # the plan's spans, sampling or not, in which the model computed NaN or infinity

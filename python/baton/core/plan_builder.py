@@ -26,31 +26,34 @@ class ScheduledTokens(NamedTuple):
 def schedule_tokens(
     running: Iterable[Request], steady: int, config: SchedulerConfig, cost_budget: float | None
 ) -> list[ScheduledTokens]:
-    """Schedules a token and its drafts for every decoding request, and a chunk's worth of prompt tokens.
+    """Schedules a token and its drafts, or a block, for every decoding request, and a chunk's worth of prompt tokens.
 
     `steady` more streams take a token each. A `cost_budget` also limits what the prompts may cost, where other DP ranks
     or streams with a target wait for them.
     """
-    decoding, prompts = [], []
+    decoding, prompts, block = [], [], config.block_tokens
     for request in running:
         pending = request.chunk_end - request.scheduled
-        if pending == 1:
+        if pending == block and (block == 1 or request.scheduled >= request.prompt_end):
             decoding.append(request)
-        elif pending > 1:
+        elif pending > 0:
             prompts.append(request)
-    budget = config.chunk_tokens
+    budget = max(block, config.chunk_tokens)
     fallback_budget = config.fallback_chunk_tokens if decoding or steady or cost_budget is not None else budget
     if config.stages > 1:
         # A request waits for its token to leave the last stage. Each stage works on some of the others meanwhile.
-        waiting = sorted((r for r in decoding if r.scheduled < r.length), key=attrgetter("last_step"))
-        decoding = waiting[: cdiv(len(decoding), config.stages)]
+        is_known = (r for r in decoding if (r.scheduled < r.length if block == 1 else not r.passes))
+        decoding = sorted(is_known, key=attrgetter("last_step"))[: cdiv(len(decoding), config.stages)]
+    elif block > 1:  # a third pass might write to a block that the second has published
+        decoding = [request for request in decoding if request.passes < 2]
     batch = [
-        _with_drafts(request, len(decoding), config) if request.drafts else ScheduledTokens(request, 1)
+        _with_drafts(request, len(decoding), config) if request.drafts else ScheduledTokens(request, block)
         for request in decoding
     ]
     if config.max_step_tokens is not None:
         budget = min(budget, config.max_step_tokens - steady - sum(item.length for item in batch))
-    return batch + sorted(_chunks(prompts, budget, fallback_budget, cost_budget, config), key=lambda s: s.length > 1)
+    chunks = _chunks(prompts, budget - budget % block, fallback_budget, cost_budget, config)
+    return batch + sorted(chunks, key=lambda chunk: chunk.length > 1)
 
 
 def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> ScheduledTokens:
@@ -70,10 +73,12 @@ def _chunks(
         start = request.scheduled
         length = min(request.chunk_end - start, budget)
         if request.source is not None or (request.retractions and config.is_decode_worker):
-            length = min(length, fallback_budget)
+            length = min(length, max(0, fallback_budget))
+            length += -length % config.block_tokens
             fallback_budget -= length
         if cost_budget is not None:
             length = min(length, tokens_within(start, cost_budget, config)) if cost_budget > 0 else 0
+            length += -length % config.block_tokens
             cost_budget -= prefill_cost(start, start + length, config)
         budget -= length
         if length:
@@ -152,7 +157,9 @@ class PlanBuilder:
             self._update(request)
         end = start + length
         samples = end >= request.length
-        if start >= request.input_length:
+        if request.block_tokens > 1:
+            kind, samples = SpanKind.BLOCK if start >= request.prompt_end else SpanKind.PREFILL, end > request.length
+        elif start >= request.input_length:
             kind = SpanKind.DECODE
         else:
             kind = SpanKind.PREFILL if length > 1 else SpanKind.INPUT_TOKEN
@@ -171,17 +178,26 @@ class PlanBuilder:
         for entries in table.entries:
             written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
         self._written += written
-        if kind is not SpanKind.DECODE:
+        if kind not in (SpanKind.DECODE, SpanKind.BLOCK):
             self._counters.prefill_tokens += length
             return
         self._counters.decode_tokens += length
-        if self._config.stages > 1:
+        if kind is SpanKind.BLOCK:
+            self._begin_pass(request, span)
+        elif self._config.stages > 1:
             tokens = *request.tokens.between(start, start + 1), *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
         elif not (self._config.drafting.max_drafts or request.pending_forks):
             checkpoints = (at - 1 for at in table.checkpoints if at > end)
             request.steady_end = min(request.end, start - start % size + size, *checkpoints)
             request.steady_pins = tuple(written)
+
+    def _begin_pass(self, request: Request, span: Span) -> None:
+        if span.samples:
+            request.scheduled, request.passes = span.start, request.passes + 1
+        if self._config.stages > 1:
+            tokens = request.draft_tokens if span.samples else request.tokens.between(span.start, span.end)
+            self._tokens += [(request.row, *cell) for cell in enumerate(tokens, span.start)]
 
     def _score(self, start: int, stop: int) -> None:
         if start < stop:

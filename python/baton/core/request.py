@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from baton.core.config import prefix_of
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable
 from baton.core.kv_cache.radix_cache import Namespace
@@ -55,6 +56,7 @@ class Request:
     arrival: int
     arrived_s: float
     priority: int = 0
+    block_tokens: int = 1  # as in the scheduler's settings
     unscored: int | None = None  # where its prompt's logprobs begin, until it has them all
     source: Bootstrap | NoPeer | None = None  # where its cache is to be fetched
     holders: tuple[Holder, ...] = ()
@@ -64,14 +66,16 @@ class Request:
 
     peer: str = ""  # the link over which it is fetched
     untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
+    tail: int = 0  # the end of its prefix that a hand-off leaves out, so that a draft head sees those tokens run here
     stage: Stage = Stage.NEW
     row: int = -1
     computed: int = 0  # tokens whose cache is complete
     scheduled: int = 0  # the same, once the plans in flight are done
     input_length: int = 0  # the tokens that it had when it took its row
     drafts: int = 0  # those that its row holds for its next span, once the plans in flight are done
-    draft_tokens: tuple[int, ...] = ()  # the latest that have come back
+    draft_tokens: tuple[int, ...] = ()  # the latest that have come back, or a block that is not final yet
     unverified: int = 0  # drafts in flight; `scheduled` counts them as accepted
+    passes: int = 0  # in flight, that fill in a block; `scheduled` stays at the block's start until it is final
     # Up to this position its steps differ only in their start, and write these entries. It ends with the page.
     steady_end: int = 0
     steady_pins: tuple[int, ...] = ()
@@ -95,15 +99,21 @@ class Request:
     length: int = field(init=False)  # of `tokens`
     prompt_length: int = field(init=False)
     resumed_tokens: int = field(init=False)  # those of its reply that another worker wrote
-    prefix_length: int = field(init=False)  # what a hand-off moves and samples share: all given tokens but the last
-    # Where its cache ends. The last token is never run, so a request for no tokens computes what a hand-off moves.
+    prefix_length: int = field(init=False)  # what samples share and a hand-off moves: its first `prompt_end`
+    # Where its cache ends. The last token is run only in a block, and a request for no tokens computes just its prefix.
     end: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length, self.resumed_tokens = len(self.tokens.prompt), len(self.tokens.reply)
         self.length = len(self.tokens)
-        self.prefix_length = self.length - 1
-        self.end = self.prompt_length + self.params.max_new_tokens - 1
+        self.prefix_length, block = self.prompt_end, self.block_tokens
+        self.end = prefix_of(self.prompt_length + self.params.max_new_tokens, block)
+        self.end += block if block > 1 and self.params.max_new_tokens else 0
+
+    @property
+    def prompt_end(self) -> int:
+        """Up to here its known tokens are computed as a prompt. The rest belong to the step that gives it more."""
+        return prefix_of(self.length, self.block_tokens)
 
     @property
     def precedence(self) -> tuple[bool, int, int]:
@@ -131,9 +141,14 @@ class Request:
         return self.length - 1 if self.unscored is None else self.unscored
 
     @property
+    def fetched_length(self) -> int:
+        """The tokens whose cache it has after a hand-off."""
+        return self.prefix_length - self.tail
+
+    @property
     def goal(self) -> int | None:
         """Where it will go on if a hand-off completes it. It then needs no window or state of an earlier position."""
-        return self.length - 1 if self.role in (Role.RECEIVE, Role.PRECOPY) else None
+        return self.fetched_length if self.role in (Role.RECEIVE, Role.PRECOPY) else None
 
     @property
     def setup_tokens(self) -> int:
@@ -155,13 +170,18 @@ class Request:
 
     @property
     def schedulable_length(self) -> int:
-        """How far it can be scheduled now: through its known tokens, or through one that the device still holds."""
+        """How far it can be scheduled now: through its known tokens, and then one on the device or an open block."""
+        if (block := self.block_tokens) > 1:
+            return min(self.length // block * block + block, self.end)
         return min(max(self.length, self.scheduled + 1), self.end)
 
     @property
     def chunk_end(self) -> int:
         """How far its next span may go. Recurrent state can be copied only between spans."""
         table = self.table
+        if (block := self.block_tokens) > 1:
+            stop = self.prompt_end if self.scheduled < self.prompt_end else self.scheduled + block
+            return min(stop, self.end, table.allocated_length)
         # This repeats `schedulable_length`, to save a call for each request in each step.
         limit = min(max(self.length, self.scheduled + 1), self.end, table.allocated_length)
         if table.state == HOLE:
@@ -173,7 +193,7 @@ class Request:
     @property
     def lacks_prompt_blocks(self) -> bool:
         """Whether some of its prompt has no blocks yet. Sliding-window groups get theirs a chunk at a time."""
-        return self.scheduled < self.length - 1 and self.table.allocated_length < self.schedulable_length
+        return self.scheduled < self.prompt_end and self.table.allocated_length < self.schedulable_length
 
     @property
     def decodes_towards_checkpoint(self) -> bool:
@@ -183,7 +203,7 @@ class Request:
 
     @property
     def has_step_in_flight(self) -> bool:
-        return self.scheduled > self.computed
+        return self.scheduled > self.computed or self.passes > 0
 
     def next_fork(self) -> "Request | None":
         while self.pending_forks:
@@ -197,7 +217,7 @@ class Request:
 
     def account(self, activity: Activity, now_s: float) -> None:
         """Adds an activity to its timeline, from the last one's end until now. The first token ends the timeline."""
-        if self.length == self.prefix_length + 1:
+        if self.length == self.prompt_length + self.resumed_tokens:
             self.timeline.append(Period(activity, self.accounted_s, now_s - self.arrived_s))
             self.accounted_s = now_s - self.arrived_s
 

@@ -57,7 +57,7 @@ from baton.core.messages import (
     Submit,
     Weights,
 )
-from baton.core.plan import Plan, SpanKind, StepResult
+from baton.core.plan import Plan, Span, SpanKind, StepResult
 from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
 from baton.core.request import PRECEDENCE, Request, Role, Stage
@@ -95,7 +95,7 @@ class _Rivals:
         self.rows += 1
         self.lack_blocks |= has_windows and request.lacks_prompt_blocks
         if -request.priority <= rank:
-            if (tokens := request.schedulable_length - request.scheduled) > 1:
+            if (tokens := request.schedulable_length - request.scheduled) > request.block_tokens:
                 self.backlog += tokens
                 self.equals += [(request.arrival, tokens)] * (request.urgency == self.urgency)
             self.setup_tokens += 0 if request.input_length else request.setup_tokens
@@ -159,7 +159,7 @@ class Scheduler:
         begun = sum(
             prefill_cost(r.scheduled, r.schedulable_length, self.config)
             for r in self.prefilling
-            if r.scheduled < r.length - 1
+            if r.scheduled < r.prompt_end
         )
         return begun + cost_of_prompts(queued.computed_tokens, queued.squared_tokens, self.config)
 
@@ -213,6 +213,7 @@ class Scheduler:
             arrival=next(self._arrivals) + _BEFORE_ALL * is_moving,
             arrived_s=self.now_s,
             priority=submit.priority,
+            block_tokens=self.config.block_tokens,
             unscored=submit.params.score_from if submit.scores_prompt else None,
             source=None if submit.scores_prompt else submit.source,
             holders=submit.holders,
@@ -258,9 +259,9 @@ class Scheduler:
         self._enter(request)
 
     def fetched(self, request: Request) -> None:
-        """Makes a request ready once a hand-off has brought the cache of all but its last token."""
+        """Makes a request ready once a hand-off has brought its prefix."""
         self._leave(request)
-        request.role, request.stage, request.scheduled = Role.LOCAL, Stage.READY, request.prefix_length
+        request.role, request.stage, request.scheduled = Role.LOCAL, Stage.READY, request.fetched_length
         self._enter(request)
         self.fetch_budget -= request.length  # publishing it is as much work as reserving it
         self.advance(request, request.scheduled)
@@ -276,15 +277,15 @@ class Scheduler:
                 self.outputs.append(Output(request.id, request.sample, finish=finish, report=report))
 
     def suspend(self, request: Request, room: int) -> None:
-        """Lets a stream end after one more token, whose step leaves even a recurrent state exact.
+        """Lets a stream end after one more token or block, whose step leaves even a recurrent state exact.
 
         One that is not decoding has nothing that is worth a hand-off, and ends at once.
         """
-        if request.stage is not Stage.RUNNING or request.scheduled < request.length - 1 or request.pending_forks:
+        if request.stage is not Stage.RUNNING or request.scheduled < request.prompt_end or request.pending_forks:
             self.finish(request, FinishReason.MOVED)
         elif request.room is None:
-            request.room, request.end = room, min(request.end, request.scheduled + 1)
-            request.steady_end = 0
+            request.room, request.steady_end = room, 0
+            request.end = min(request.end, max(request.scheduled + 1, request.schedulable_length))
 
     def plan(self, cost_budget: float | None, proposes: int) -> Plan | None:
         """Builds the next step, or returns None if none can start."""
@@ -339,7 +340,9 @@ class Scheduler:
                 self.finish(request, FinishReason.BAD_GRAMMAR, error)
                 continue
             request.draft_tokens = drafts or ()
-            if span.kind is not SpanKind.DECODE:
+            if span.kind is SpanKind.BLOCK:
+                tokens = self._end_pass(request, span, tokens)
+            elif span.kind is not SpanKind.DECODE:
                 if span.start < request.prefix_length <= span.end:
                     request.account(Activity.PREFILL, self.now_s)
                 self.advance(request, span.end)
@@ -639,10 +642,26 @@ class Scheduler:
             self.counters.verifications += 1
             self.counters.accepted_drafts += accepted
 
+    def _end_pass(self, request: Request, span: Span, block: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the new tokens of a block that has become final."""
+        request.passes -= span.samples
+        if span.end <= request.length:  # it was final before this pass
+            request.draft_tokens = ()
+            if request.stage is Stage.RUNNING:  # and not suspended since
+                self.advance(request, span.end)
+            return ()
+        if block:
+            request.draft_tokens = ()
+            if request.room is not None:
+                request.end = span.start
+            elif request.passes:  # planned in case it was not final, that one now computes its KV cache
+                request.scheduled = span.end
+        return block[request.length - span.start :]
+
     def advance(self, request: Request, computed: int) -> None:
         """Records progress through a request's input, and shares it with all who wait for it."""
         request.computed = computed
-        if computed >= request.length - 1:
+        if computed >= request.prompt_end:
             self.prefilling.pop(request, None)
         self.cache.publish(request.namespace, request.tokens, request.table, computed)
         self.prefetcher.advance(request)
@@ -812,6 +831,7 @@ class Scheduler:
         self.prefetcher.drop_claim(request)
         request.table = self.cache.empty_table()
         request.computed = request.scheduled = request.drafts = request.unverified = request.steady_end = 0
+        request.draft_tokens = ()
         self._free_row(request)
 
     def _end(self, request: Request) -> None:
@@ -840,7 +860,7 @@ class Scheduler:
             self._queues[stage].add(request)
         if stage is Stage.RUNNING:
             self.context_tokens += 0 if request.is_for_peer else request.length
-            if request.computed < request.length - 1:
+            if request.computed < request.prompt_end:
                 self.prefilling[request] = None
         if stage in self.totals:
             self._counted[request] = part = self._part_of(request)

@@ -18,6 +18,7 @@ from baton.utils.errors import differences
 _IMMATERIAL = (
     *("architecture", "context_length", "eos_token_ids", "sampling_defaults"),
     *("dtype", "tie_word_embeddings", "renames", "extras", "attention_layer", "recurrent_layer", "stage_starts"),
+    "fused_qkv",
 )
 _PROOF_BYTES = 32
 _MAX_SIZE = 1 << 20  # bounds the work that a peer can ask for

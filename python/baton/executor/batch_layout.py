@@ -7,10 +7,10 @@ from operator import attrgetter
 import numpy as np
 from torch import Tensor
 
-from baton.core.plan import Span, SpanKind
+from baton.core.plan import Span
 from baton.device.tensors import Indices, positions_in_runs
 
-_COLUMNS = "row", "start", "length", "draft_from", "kind", "samples", "drafts", "proposes"
+_COLUMNS = "row", "start", "length", "draft_from", "uses_decode_kernels", "samples", "drafts", "proposes"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class BatchLayout:
     lengths: Indices
     firsts: Indices  # the earliest position that each attends to, for a draft model, whose cache may have gaps
     depths: Indices  # after `split`: 0, or a draft token's number among its request's
-    kinds: Indices
+    uses_decode_kernels: Indices
     samples: Indices
     drafts: Indices
     proposes: Indices
@@ -33,20 +33,20 @@ class BatchLayout:
     def of(cls, spans: Sequence[Span], row_ends: Callable[[], Mapping[int, int]] = dict) -> "BatchLayout":
         """Lays out a plan's spans. One that follows drafts begins at its row's end, after those that were accepted."""
         columns = np.array(list(map(attrgetter(*_COLUMNS), spans)), np.int64).reshape(-1, len(_COLUMNS)).T
-        rows, starts, lengths, draft_from, kinds, samples, drafts, proposes = columns
+        rows, starts, lengths, draft_from, decodes, samples, drafts, proposes = columns
         if any(span.follows for span in spans):
             ends = row_ends()
             starts = np.array([ends[span.row] if span.follows else span.start for span in spans])
         firsts, depths = np.minimum(draft_from, starts), np.zeros_like(rows)
-        return cls(rows, starts, lengths, firsts, depths, kinds, samples, drafts, proposes)
+        return cls(rows, starts, lengths, firsts, depths, decodes, samples, drafts, proposes)
 
     @classmethod
     def for_model(
         cls, rows: Indices, starts: Indices, lengths: Indices, firsts: Indices, depths: Indices | None = None
     ) -> "BatchLayout":
         """Lays out spans that only go through the model: none samples, verifies or proposes."""
-        zeros, kinds = np.zeros_like(rows), (lengths == 1) * SpanKind.INPUT_TOKEN
-        return cls(rows, starts, lengths, firsts, zeros if depths is None else depths, kinds, zeros, zeros, zeros)
+        zeros, decodes = np.zeros_like(rows), (lengths == 1) * 1
+        return cls(rows, starts, lengths, firsts, zeros if depths is None else depths, decodes, zeros, zeros, zeros)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,7 +69,7 @@ class BatchLayout:
         lengths = self.lengths + extra
         if lengths.sum() == len(lengths):  # as in most steps
             return self.for_model(self.rows, self.starts, lengths, self.firsts, self.depths)
-        is_decode = self.kinds != SpanKind.PREFILL
+        is_decode = self.uses_decode_kernels > 0
         is_split = is_decode | prefills_too
         pieces = np.where(is_split, lengths, 1)
         owners, steps = np.arange(len(pieces)).repeat(pieces), positions_in_runs(np.zeros_like(pieces), pieces)

@@ -13,6 +13,7 @@ from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.device.platforms import Capture, gpu_of, platform_of
 from baton.executor.cuda_graph import GraphRecorder, plan_graphs
+from baton.executor.denoiser import Denoiser
 from baton.executor.device import collective_backend
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
@@ -97,6 +98,7 @@ class ExecutorBuilder:
             context = replace(context, aux_layers=draft.config.aux_layers)
         self.context = context
         page_size = args.page_size or default_page_size(config, types)
+        page_size += -page_size % config.block_tokens  # or a page would depend on the tokens of the next
         self._layout = layout = cache_layout(config, rank_info, types, page_size, draft.fields if draft else ())
         options, self._hisparse = read_hisparse(args.enable_hisparse, args.hisparse_config), None
         if options is not None:
@@ -207,16 +209,19 @@ class ExecutorBuilder:
     def _executor(self, binder: CacheBinder, recorder: GraphRecorder | None, vocabulary: Vocabulary | None) -> Executor:
         context, table, dp_groups = self.context, binder.table, self.context.topology.dp
         pipe = Pipe(self._mesh, context.config.residual_size * (1 + len(context.aux_layers)), self._dtype, table.device)
-        caches = binder.bind_target(context, self._args.max_drafts)
+        caches, blocks = binder.bind_target(context, self._args.max_drafts), context.config.blocks
         target = ModelRunner(self._target, table, caches, context.dispatcher)
         sampler = Sampler(table, context.kernels, self._args.return_original_logprob)
         if recorder is not None:
             target.capture(recorder, dp_groups, pipe.empty if pipe.has_input else None, with_logits=recorder.samples)
-            if recorder.samples and target.graphs is not None:
+            if recorder.samples and target.graphs is not None and blocks is None:
                 sampler.graphs = SamplingGraphs(target.graphs, table.tokens, context.kernels, recorder)
         executor = Executor(binder.kv_pool, table, target, pipe, dp_groups, sampler if context.has_head else Pooler())
         if vocabulary and not pipe.has_output:
             executor.grammars = GrammarManager(vocabulary, table.device)
+        if blocks is not None:
+            algorithm = self._args.diffusion_algorithm()
+            executor.denoiser = Denoiser(table, sampler, blocks, algorithm, context.topology.pp > 1)
         if caches.max_drafts:
             executor.rollback = StateRollback(self._target, table, caches, recorder)
         if self._draft is not None:
@@ -261,6 +266,7 @@ def _build_context(
     length = args.context_length or config.context_length
     if length > config.context_length:
         raise StartupError(f"--context-length must be at most the model's {config.context_length}.")
+    length += -length % config.block_tokens
     if args.is_embedding:
         check_pooling(folder)
     # The references stand in until faster kernels have been proved.
@@ -283,7 +289,7 @@ def _build_context(
             device=device,
             kernels=kernels,
             fp8_experts=quant.takes_fp8_tokens,
-            decode_tokens=args.requests_per_dp_rank * (1 + args.max_drafts),
+            decode_tokens=args.requests_per_dp_rank * (config.block_tokens + args.max_drafts),
         )
         dispatcher = open_dispatcher(mesh, options)
     unquantized = PackedMethod(kernels=kernels) if own_kind == "cpp" else UNQUANTIZED
@@ -334,13 +340,14 @@ def _divide_memory(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
         context_length=context_length,
-        max_running=min(rows, step_tokens or rows),
+        max_running=min(rows, step_tokens // config.block_tokens) if step_tokens else rows,
         chunk_tokens=chunk,
         depth=topology.pp + (not args.disable_overlap_schedule),
         stages=topology.pp,
         max_step_tokens=step_tokens,
         dp_ranks=topology.dp_ranks,
         attention_tokens=attention_tokens(config),
+        block_tokens=config.block_tokens,
         reuse_prefixes=not args.disable_radix_cache,
         headroom_tokens=args.num_reserved_decode_tokens,
         preempts_above=math.inf if args.disable_priority_preemption else args.priority_scheduling_preemption_threshold,

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
+from baton.core.plan import MAX_SPLIT_BLOCK
 from baton.device.platforms import Capture, Launch
 from baton.models.context import BuildContext
 
@@ -114,6 +115,8 @@ def plan_graphs(
     if args.max_drafts and decodes:
         # A standalone draft runs one token more than is verified. Drafts do not pay in the largest batches.
         tokens = max(tokens, min(tokens * (2 + args.max_drafts), _MAX_DRAFT_TOKENS))
+    if (block := context.config.block_tokens) > 1 and decodes:
+        tokens = min(tokens * block, _MAX_DRAFT_TOKENS if block <= MAX_SPLIT_BLOCK else prompt_tokens)
     limits = tokens, context.dispatcher.max_graph_tokens, _MAX_CPU_TOKENS if is_cpp else None
     tokens = min(limit for limit in limits if limit is not None)
     samples = decodes and context.rank_info.is_last_stage and not breakers

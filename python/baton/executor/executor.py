@@ -15,6 +15,7 @@ from baton.core.shared_params import with_bulk
 from baton.device.platforms import platform_of
 from baton.device.tensors import Indices, download, upload
 from baton.executor.batch_layout import BatchLayout
+from baton.executor.denoiser import Denoiser
 from baton.executor.grammar import GrammarManager, GrammarMasks
 from baton.executor.kv_pool import KVPool
 from baton.executor.model_runner import ForwardOutput, ModelRunner
@@ -39,6 +40,7 @@ class Executor:
     grammars: GrammarManager | None = None
     drafter: Drafter | None = None
     rollback: StateRollback | None = None
+    denoiser: Denoiser | None = None
 
     def __post_init__(self) -> None:
         self.device = self.request_table.device
@@ -91,7 +93,11 @@ class Executor:
         def read() -> StepResult:
             result = sampled.read()
             return structs.replace(
-                result, drafts=drafts(), errors=errors, scores=scores(), non_finite=check.failed(result)
+                result,
+                drafts=result.drafts or drafts(),
+                errors=errors,
+                scores=scores(),
+                non_finite=check.failed(result),
             )
 
         wait = self._when_done(read)
@@ -113,6 +119,8 @@ class Executor:
     def _sample(
         self, output: ForwardOutput, layout: BatchLayout, sampling: Indices, masks: GrammarMasks | None, check: NanCheck
     ) -> SamplerOutput:
+        if self.denoiser is not None:
+            return self.denoiser.refine(layout, lambda tokens: check.add(self.target.logits(output, tokens), tokens))
         rows, positions = layout.rows[sampling], layout.next_positions[sampling]
         is_plain = masks is None and len(sampling) == len(output.hidden)
         tokens = sampling if is_plain else layout.sampled_tokens()
@@ -144,11 +152,15 @@ class Executor:
                 self.grammars.add_request(new)
             if self.rollback is not None:
                 self.rollback.add_request(new.row)
+            if self.denoiser is not None:
+                self.denoiser.add_request(new)
         if plan.copies:
             self.kv_pool.copy_blocks(plan.copies)
         layout = BatchLayout.of(plan.spans, self._row_ends)
         if self.rollback is not None:
             self.rollback.catch_up(layout)
+        if self.denoiser is not None:
+            self.denoiser.open_blocks(layout)
         return layout
 
     def _with_bulk(self, new: NewRequest) -> NewRequest:

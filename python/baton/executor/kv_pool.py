@@ -15,6 +15,7 @@ from baton.core.kv_cache.layout import DRAFT_PREFIX, FIRST_BLOCK, HOLE, CacheFie
 from baton.device.tensors import Indices, upload
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import AttentionBackend
+from baton.layers.attention.blocks import BlockAttention
 from baton.layers.forward_batch import Pages, RecurrentMetadata
 from baton.models.architecture import LayerKind
 from baton.models.context import BuildContext
@@ -165,22 +166,26 @@ class CacheBinder:
             caches.states[layer] = mixer.bind(config, views, table.new_zeros(shape, dtype=self.types.activations))
 
     def _bind_pages(self, caches: LayerCaches, context: BuildContext, first_layer: int) -> None:
-        config, layout, opened = context.config, self.kv_pool.layout, dict[tuple[int, int, int | None], int]()
+        config, layout, opened = context.config, self.kv_pool.layout, dict[tuple[int, int, int | None, bool], int]()
         for layer, fields in self._paged_fields(is_draft=caches.has_gaps).items():
             number, block, _, _ = next(iter(fields.values()))  # a back end finds all of a layer's fields in one block
-            own = config.sliding_window if config.layer_kinds[layer - first_layer] is LayerKind.WINDOW else None
+            kind = config.layer_kinds[layer - first_layer]
+            own = config.sliding_window if kind is LayerKind.WINDOW else None
             window = min(filter(None, (own, layout.groups[number].window)), default=None)
-            shape = attention_shape(config, context.rank_info, self.types, window)
-            if shape and opened.setdefault((number, block, window), len(caches.tables)) == len(caches.tables):
+            sees_block = config.blocks is not None and kind not in config.blocks.causal_kinds
+            shape = attention_shape(config, context.rank_info, self.types, None if sees_block else window)
+            key = number, block, window, sees_block
+            if shape and opened.setdefault(key, len(caches.tables)) == len(caches.tables):
                 caches.tables.append(table := self.table.blocks[number][block])
-                caches.backends.append(self.attention.open(shape, table, layout.page_size, is_draft=caches.has_gaps))
+                backend = self.attention.open(shape, table, layout.page_size, is_draft=caches.has_gaps)
+                caches.backends.append(BlockAttention(backend, shape.block, window) if sees_block else backend)
             paged = {
                 name: PagedField(parts[0][:, 0], self.table.blocks[group][block], layout.page_size, each.ratio)
                 for name, (group, block, each, parts) in fields.items()
             }
             views = {name: parts for name, (*_, parts) in fields.items()}
             hot = {name: self.kv_pool.hot_buffer(each, layer) for name, (_, _, each, _) in fields.items()}
-            caches.pages[layer - first_layer] = Pages(opened.get((number, block, window), -1), views, paged, hot)
+            caches.pages[layer - first_layer] = Pages(opened.get(key, -1), views, paged, hot)
 
     def _paged_fields(self, is_draft: bool) -> dict[int, dict[str, tuple[int, int, CacheField, tuple[Tensor, ...]]]]:
         """By layer and name, each field's group, its block within an entry, the field itself and its parts."""

@@ -13,6 +13,7 @@ from baton.device.host_memory import check_host_room, free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
 from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes
+from baton.executor.denoiser import MAX_TOKENS_AT_ONCE
 from baton.executor.device import ranks_sharing
 from baton.executor.hisparse import Placement
 from baton.executor.kv_pool import KVPool
@@ -43,7 +44,7 @@ _PIECEWISE_FRACTION = 0.05  # of the KV pool, which they may cost
 
 def piecewise_tokens(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
     """The most tokens in a piecewise graph: a whole step, unless a flag or a shortage of memory says less."""
-    tokens = min(chunk + requests * (1 + args.max_drafts), requests * context.context_length)
+    tokens = min(chunk + requests * (context.config.block_tokens + args.max_drafts), requests * context.context_length)
     tokens = 0 if args.disable_cuda_graph else min(tokens, context.dispatcher.max_tokens or tokens)
     if args.cuda_graph_max_prefill_tokens is not None:
         return min(tokens, args.cuda_graph_max_prefill_tokens)
@@ -132,7 +133,8 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: 
 
 def _workspace_bytes(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
     config, itemsize, drafts = context.config, context.parameters.dtype.itemsize, args.max_drafts
-    rows = requests * (1 + drafts)
+    rows = requests * (config.block_tokens + drafts)
+    logit_rows = rows if config.blocks is None else min(rows, MAX_TOKENS_AT_ONCE)
     activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
     if args.moe_a2a_backend == "deepep" and config.moe is not None:
         # In low-latency mode, however few the tokens, every expert has room for a rank's most. Graphs keep their own.
@@ -140,7 +142,8 @@ def _workspace_bytes(args: ServerArgs, context: BuildContext, layout: KVCacheLay
         room = slots * (context.dispatcher.max_graph_tokens or 0) // context.shard.count
         masked_bytes = room * 2 * (config.hidden_size + config.moe.intermediate_size) * itemsize
         activation_bytes = max(activation_bytes, masked_bytes) + masked_bytes * (not args.disable_cuda_graph)
-    sampler_bytes = rows * config.vocab_size * 4 * _LOGIT_COPIES + max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
+    sampler_bytes = logit_rows * config.vocab_size * 4 * _LOGIT_COPIES
+    sampler_bytes += max(SCRATCH_BYTES, scoring_bytes(config.vocab_size))
     row_entries = context.context_length + layout.page_blocks * len(layout.pages(0, context.context_length))
     table_bytes = 4 * (requests + 1) * max(row_entries, 2 * context.context_length)  # attention may copy a table
     if drafts and config.has_recurrent_layers:

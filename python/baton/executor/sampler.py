@@ -165,6 +165,16 @@ class Sampler:
         sampled = _HostTokens(download(tokens), drafts, None if accepted is None else download(accepted), logprobs)
         return SamplerOutput(sampled.result, accepted)
 
+    def draw(self, scores: Tensor, rows: Indices, positions: Indices) -> tuple[Tensor, Tensor]:
+        """Samples a token for each row of fp32 scores, which it may change. Also gives each token's probability."""
+        settings = self._rows[rows]
+        if _is_biased(settings, positions):
+            self._bias(scores, rows, positions)
+        tokens = self.sampling_function(rows)(scores, upload(self._device, positions)[0])
+        (divisors,) = upload(self._device, np.where(settings["temperature"], settings["temperature"], np.float32(1)))
+        own, peaks, log_totals = self._kernels.softmax_statistics(scores, divisors, tokens).unbind(1)
+        return tokens, ((own - peaks) / divisors - log_totals).exp()
+
     def sampling_function(self, rows: Indices) -> Callable[[Tensor, Tensor], Tensor]:
         """A function from (logits, positions) to tokens.
 

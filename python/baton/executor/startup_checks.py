@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.config.server_args import ServerArgs
+from baton.core.arithmetic import cdiv
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.messages import SamplingParams
@@ -99,7 +100,9 @@ def trial_config(
 ) -> SchedulerConfig:
     """The settings of a small KV pool: it holds two long chunks, and a copy fits where the real one will be."""
     chunk_tokens = min(config.chunk_tokens, _CPU_CHUNK_TOKENS if own_kind == "cpp" else _LONGEST_CHUNK_TOKENS)
-    longest = min(config.context_length, chunk_tokens + _BEYOND_A_CHUNK)
+    longest = min(
+        config.context_length, cdiv(chunk_tokens + _BEYOND_A_CHUNK, config.block_tokens) * config.block_tokens
+    )
     wanted = 2 * len(layout.pages(0, longest)) * layout.page_blocks  # a chunk needs even a window's pages all at once
     wanted += (1 + _BATCH) * layout.blocks_for(_SHORT_REQUEST_TOKENS)
     room = max(config.capacity_blocks // 2, _SPARE_BYTES // layout.block_bytes)

@@ -114,7 +114,9 @@ def run_batch(
         new_tokens = min(request.params.max_new_tokens, config.context_length - 1)
         length = max(1, min(request.prompt_tokens, config.context_length - new_tokens))
         prompt = [(1009 * id + 7919 * position + position**2) % config.vocab_size for position in range(length)]
-        score_from = request.params.score_from if isinstance(executor.sampler, Sampler) else None
+        score_from = (
+            request.params.score_from if isinstance(executor.sampler, Sampler) and not executor.denoiser else None
+        )
         params = replace(request.params, max_new_tokens=new_tokens, seed=id, score_from=score_from)
         core.handle(Submit(id, packed(prompt), params, n=request.n))
     while (plan := core.plan()) is not None:
@@ -124,6 +126,6 @@ def run_batch(
         # Only the last stage knows the real result.
         spans = [span for span in plan.spans if span.samples]
         drafts = ((0,) * plan.proposes,) * len(spans)
-        tokens = [(0,) * (1 + min(1, span.drafts)) for span in spans]
+        tokens = [(0,) * (config.block_tokens + min(1, span.drafts)) for span in spans]
         core.handle(StepResult(tokens, [b""] * len(spans), (), drafts, scores=(b"",) * len(plan.scores)))
     executor.pipe.flush()

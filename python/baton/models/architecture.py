@@ -127,6 +127,15 @@ class MoeConfig:
     hashed_layers: tuple[int, ...] = ()  # they take a token's experts from a table by its id
 
 
+@dataclass(frozen=True)
+class BlockConfig:
+    """How a diffusion model or a block draft generates: it fills in a block of tokens that see each other."""
+
+    size: int
+    mask_token: int  # stands for each token that is still missing
+    causal_kinds: tuple[LayerKind, ...] = ()  # in such layers, a token sees only those before it
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A model's architecture and settings, in the same terms for every family."""
@@ -157,6 +166,7 @@ class ModelConfig:
     qk_norm_spans_heads: bool = False
     has_sinks: bool = False  # each head has a logit that joins its softmax without a value
     output_gate: bool = False  # q_proj holds a gate after each head
+    fused_qkv: bool = False  # one stored matrix, qkv_proj, has the queries, the keys and the values
     rope: RopeConfig
     sliding_window: int | None = None  # None unless some layer uses it
     window_rope: RopeConfig | None = None  # likewise
@@ -170,6 +180,7 @@ class ModelConfig:
     delta: GatedDeltaConfig | None = None
     moe: MoeConfig | None = None
     hyper: HyperConfig | None = None
+    blocks: BlockConfig | None = None
     stage_starts: tuple[int, ...] | None = None  # the layers at which a pipeline stage may begin, if not all
 
     tie_word_embeddings: bool  # the embedding stands in for a head that the checkpoint does not store
@@ -185,6 +196,10 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def block_tokens(self) -> int:
+        return 1 if self.blocks is None else self.blocks.size
 
     @property
     def streams(self) -> int:

@@ -9,13 +9,13 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -147,7 +147,8 @@ def mixer_of(config: ModelConfig, kind: LayerKind) -> type[Mixer]:
 def attention_shape(
     config: ModelConfig, rank_info: ParallelRank, types: CacheTypes, window: int | None
 ) -> AttentionShape | None:
-    return attention_mixer(config).attention_shape(config, rank_info.shard, types, window)
+    shape = attention_mixer(config).attention_shape(config, rank_info.shard, types, window)
+    return shape and replace(shape, block=config.block_tokens)
 
 
 def default_page_size(config: ModelConfig, types: CacheTypes) -> int:
@@ -172,7 +173,7 @@ def cache_layout(
     groups += [KVCacheGroup("recurrent", _fields(config, types, states), recurrent=True)] * bool(states)
     stages = [config.stage_layers(first) for first in Topology(pp=rank_info.topology.pp).rank_infos]
     if draft:
-        groups[0] = replace(groups[0], fields=(*groups[0].fields, *draft))
+        groups[0] = structs.replace(groups[0], fields=(*groups[0].fields, *draft))
         stages[-1] = range(stages[-1].start, 1 + max(field.layers[-1] for field in draft))
     groups = [group if group.recurrent else _widest_first(group) for group in groups]
     row_bytes = [spec.row_elements * spec.dtype.itemsize for specs in (*paged.values(), states) for spec in specs]
@@ -209,7 +210,7 @@ def _widest_first(group: KVCacheGroup) -> KVCacheGroup:
     def width(field: CacheField) -> tuple[int, int]:
         return getattr(torch, field.dtype).itemsize, field.token_bytes * field.has_own_table
 
-    return replace(group, fields=tuple(sorted(group.fields, key=width, reverse=True)))
+    return structs.replace(group, fields=tuple(sorted(group.fields, key=width, reverse=True)))
 
 
 def draft_fields(

@@ -172,7 +172,17 @@ class _OnTrial:
     reads_host_lengths = True
 
     def prefill(self, sequences: AttentionMetadata) -> Attend:
-        return self._attend(self.prefills, lambda opener: self.opened(opener).prefill(sequences), sequences)
+        prefill = self._attend(self.prefills, lambda opener: self.opened(opener).prefill(sequences), sequences)
+        if self.shape.block == 1:
+            return prefill
+        # Long blocks reach the decode kernel only in graphs, which a trial has none of.
+        decode = self.decode(replace(sequences, counts=np.ones_like(sequences.counts)))
+
+        def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor | None = None, *sinks: Tensor) -> Tensor:
+            decode(q[: len(sequences)], keys, values, None, *sinks)
+            return prefill(q, keys, values, out, *sinks)
+
+        return attend
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         """A back end may plan in another way for a graph, so both plans are checked."""

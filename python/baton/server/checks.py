@@ -40,6 +40,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "score_from": (0, _INT64 - 1),
 }
 _MAX_BIAS = 1e6
+_DEFAULTS = SamplingParams()
+_IN_ORDER = {
+    **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
+    **dict.fromkeys(("top_logprobs", "chosen_logprobs", "score_from"), "Asking for logprobs"),
+    "grammar": "A schema, a grammar or a forced tool call",
+}
 
 
 @contextmanager
@@ -132,6 +138,7 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
     _within("priority", submit.priority, -MAX_PRIORITY, MAX_PRIORITY, "priority")
     _check_ranges(submit.params)
+    _check_order(submit.params, card)
     prompt_tokens, new_tokens = len(submit.prompt), submit.params.max_new_tokens
     if submit.replies and len(submit.replies) != submit.n:
         raise RequestError("replies must have one for each of the n samples.", param="replies")
@@ -178,6 +185,14 @@ def _check_ranges(params: SamplingParams) -> None:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
 
 
+def _check_order(params: SamplingParams, card: ModelCard) -> None:
+    """Refuses what rests on each token being chosen after those before it, if the model does not work so."""
+    for name, what in _IN_ORDER.items() if card.is_diffusion else ():
+        if getattr(params, name) != getattr(_DEFAULTS, name):
+            why = "has no meaning for a diffusion model, which does not write its tokens in order"
+            raise RequestError(f"{what} {why}.", param=name, code="unsupported_parameter")
+
+
 def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None:
     """Checks the lists and the grammar among the sampling parameters. A batch needs that only once."""
     _check_stop_tokens(params, end_tokens)
@@ -191,6 +206,7 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
             _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")
+    _check_order(params, card)
 
 
 def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:

@@ -171,6 +171,7 @@ def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     folder = locate_model(args)
     config = read_config(folder, args.config_overrides())
     check_topology(config, args.topology, args.ep_num_redundant_experts)
+    _check_diffusion(args, config)
     if args.maps_experts:
         initial_placements(args.init_expert_location, config, args.ep_num_redundant_experts, args.topology.ep)
     text = NO_TEXT_FILES if args.skip_tokenizer_init else with_template(_read_text(args, folder), config.model_type)
@@ -183,6 +184,16 @@ def _read_model(args: ServerArgs) -> tuple[Start, ModelConfig, TextFiles]:
     return Start(replace(args, api_key=None, admin_api_key=None), str(folder), vocabulary, secrets), config, text
 
 
+def _check_diffusion(args: ServerArgs, config: ModelConfig) -> None:
+    if config.blocks is None and (args.dllm_algorithm or args.dllm_algorithm_config):
+        raise StartupError(f"{config.architecture} is no diffusion model; leave out --dllm-algorithm and its config.")
+    if config.blocks is not None and (args.speculative_algorithm or args.is_embedding):
+        flag = "--is-embedding" if args.is_embedding else "--speculative-algorithm"
+        raise StartupError(
+            f"{config.architecture} is a diffusion model, for which {flag} has no meaning; leave it out."
+        )
+
+
 def _read_text(args: ServerArgs, folder: Path) -> TextFiles:
     if args.tokenizer_path is not None:
         folder = locate(args.tokenizer_path, download_dir=args.download_dir, weights=False)
@@ -191,6 +202,9 @@ def _read_text(args: ServerArgs, folder: Path) -> TextFiles:
 
 def _card(args: ServerArgs, config: ModelConfig, text: TextFiles) -> ModelCard:
     """Builds the model card before the weights load, so that a mistake in a flag shows at once."""
+    defaults = dict(config.sampling_defaults) if args.sampling_defaults == "model" else {}
+    if config.blocks is not None:
+        defaults.pop("repetition_penalty", None)  # which would get every chat refused
     card = ModelCard(
         served_model_name=args.served_model_name or args.model_path,
         model_path=args.model_path,
@@ -200,7 +214,7 @@ def _card(args: ServerArgs, config: ModelConfig, text: TextFiles) -> ModelCard:
         vocab_size=config.vocab_size,
         context_length=sys.maxsize,  # until the engine has sized its pool
         eos_token_ids=config.eos_token_ids,
-        sampling_defaults=config.sampling_defaults if args.sampling_defaults == "model" else {},
+        sampling_defaults=defaults,
         embedding_size=config.hidden_size if args.is_embedding else None,
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
@@ -210,6 +224,7 @@ def _card(args: ServerArgs, config: ModelConfig, text: TextFiles) -> ModelCard:
         streams_increments=args.incremental_streaming_output,
         truncates=args.allow_auto_truncate,
         load_format=args.load_format,
+        is_diffusion=config.blocks is not None,
     )
     card = with_parsers(card, text)
     return structs.replace(card, preferred_sampling=read_preferred(args.preferred_sampling_params, card))

@@ -49,6 +49,7 @@ class ModelCard(Struct, frozen=True):
     streams_increments: bool = False  # events of `/generate` hold only what is new
     truncates: bool = False  # what exceeds the context is cut, and not refused
     load_format: str = "auto"
+    is_diffusion: bool = False
 
     @property
     def is_embedding(self) -> bool:

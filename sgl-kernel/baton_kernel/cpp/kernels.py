@@ -110,6 +110,7 @@ def prefill_attention(
     firsts: Tensor | None = None,
     out: Tensor | None = None,
     sinks: Tensor | None = None,
+    block: int = 1,
 ) -> Tensor:
     out = empty(*q.shape) if out is None else out
     call(
@@ -126,6 +127,7 @@ def prefill_attention(
         firsts,
         out,
         sinks,
+        block,
     )
     return out
 

@@ -28,6 +28,7 @@ def prefill_attention(
     firsts: Tensor | None = None,
     out: Tensor | None = None,
     sinks: Tensor | None = None,
+    block: int = 1,
 ) -> Tensor:
     tokens, q_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
@@ -55,6 +56,7 @@ def prefill_attention(
         SLOT_STRIDE=k_cache.stride(2),
         PAGE_SIZE=page_size,
         WINDOW=window,
+        SEEN_TOGETHER=block,
         HEAD_DIM=head_dim,
         BLOCK_DIM=block_dim,
         **_tiling(block_dim, q.element_size()),
@@ -96,6 +98,7 @@ def _attend_tile(
     SLOT_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SEEN_TOGETHER: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -124,6 +127,9 @@ def _attend_tile(
     first_position = prefix_length + first_row // GROUP
     stop = prefix_length + tl.minimum((first_row + BLOCK_ROWS - 1) // GROUP + 1, query_length)
     position = tl.minimum(prefix_length + query, stop - 1)
+    if SEEN_TOGETHER > 1:
+        stop = tl.minimum(tl.cdiv(stop, SEEN_TOGETHER) * SEEN_TOGETHER, prefix_length + query_length)
+        position = tl.minimum((position // SEEN_TOGETHER + 1) * SEEN_TOGETHER, stop) - 1
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     aligned: tl.constexpr = firsts is None and WINDOW is None
     weighted, peak, total = empty_softmax(BLOCK_ROWS, BLOCK_DIM)

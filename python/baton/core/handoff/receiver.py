@@ -160,7 +160,7 @@ class KVReceiver:
             self._fall_back(current.request, current.room, Cause.READ_FAILED, done.error)
             return
         current.size_bytes += done.size_bytes
-        if not current.open_reads and min(current.offered) == current.request.prefix_length:
+        if not current.open_reads and min(current.offered) == current.request.fetched_length:
             self._send(current, Pulled(current.lease, current.size_bytes))
 
     def follow(self, request: Request) -> None:
@@ -221,12 +221,12 @@ class KVReceiver:
         for current in peer.leases_of(_Incoming):
             if current.phase is Phase.IDLE:
                 self._wait(current)
-            elif is_paused and min(current.offered) < current.request.prefix_length:
+            elif is_paused and min(current.offered) < current.request.fetched_length:
                 self._reopen(current, "the prefill worker has paused")
 
     def _want(self, current: _Incoming) -> None:
         request = current.request
-        end = request.prefix_length
+        end = request.fetched_length
         have = [max(request.computed, group.first_needed(end)) for group in self._cache.layout.groups]
         request.table.written_from = [first if first > request.computed else 0 for first in have]
         if min(have) == end:
@@ -243,7 +243,7 @@ class KVReceiver:
     def _read(self, current: _Incoming, offer: Offer) -> None:
         request, cache = current.request, self._cache
         follows = [extent.start for extent in offer.extents] == current.offered
-        if not follows or not all(extent.start <= extent.end <= request.prefix_length for extent in offer.extents):
+        if not follows or not all(extent.start <= extent.end <= request.fetched_length for extent in offer.extents):
             raise ProtocolError("an offer does not follow the last one, or runs past the prompt")
         targets = tuple(cache.extent(request.table, i, e.start, e.end) for i, e in enumerate(offer.extents))
         pins = [entry for i, e in enumerate(targets) for entry in cache.entries(request.table, i, e.start, e.end)]
@@ -253,10 +253,10 @@ class KVReceiver:
         current.pins.update(pins)
         self._outbox.effects.append(read)
         current.offered = [extent.end for extent in offer.extents]
-        draft_from = offer.draft_from if current.peer.shares_draft else request.prefix_length
-        request.table.lack_drafts(request.computed, min(draft_from, request.prefix_length))
+        draft_from = offer.draft_from if current.peer.shares_draft else request.fetched_length
+        request.table.lack_drafts(request.computed, min(draft_from, request.fetched_length))
         current.open_reads += 1
-        current.peer_hits = tuple(Hit(hit.source, min(hit.end, request.prefix_length)) for hit in offer.hits)
+        current.peer_hits = tuple(Hit(hit.source, min(hit.end, request.fetched_length)) for hit in offer.hits)
         current.peer_times_s = tuple(self._scheduler.now_s - request.arrived_s - age_s for age_s in offer.ages_s)
         if current.first_offer_s is None:
             current.first_offer_s = self._scheduler.now_s
@@ -265,7 +265,7 @@ class KVReceiver:
         request = current.request
         assert request.report is not None and current.first_offer_s is not None
         transfer = Transfer(
-            tokens=request.prefix_length - request.computed,
+            tokens=request.fetched_length - request.computed,
             size_bytes=current.size_bytes,
             alloc_s=request.report.queue_s,
             bootstrap_s=current.first_offer_s - current.wanted_s,

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from baton.core.config import prefix_of
 from baton.core.handoff.events import Cause, HandoffFailure, Outbox, Send, cause_of
 from baton.core.handoff.protocol import (
     Cancel,
@@ -179,7 +180,7 @@ class KVSender:
             self._offer(request, outgoing.lease)
 
     def _want(self, link: str, want: Want) -> None:
-        groups, end = self._cache.layout.groups, len(want.prompt) - 1
+        groups, end = self._cache.layout.groups, prefix_of(len(want.prompt), self._config.block_tokens)
         if len(want.have) != len(groups):
             raise ProtocolError("Want does not name each cache group")
         in_range = (group.first_needed(end) <= have <= end for group, have in zip(groups, want.have, strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from baton.core.config import prefix_of
 from baton.core.handoff.events import LinkDown, Outbox, Read, ReadDone, Send
 from baton.core.handoff.links import Links, Peer
 from baton.core.handoff.protocol import (
@@ -216,7 +217,7 @@ class Lender:
         if (
             ask.have >= len(ask.prompt)
             or ask.have % ask.page_size
-            or (ask.goal is not None and ask.goal < len(ask.prompt) - 1)
+            or (ask.goal is not None and ask.goal < prefix_of(len(ask.prompt), self._scheduler.config.block_tokens))
         ):
             raise ProtocolError("Ask is for tokens outside its prompt, or for a part of a page")
         self.leases[lent.link, ask.lease] = lent

@@ -67,7 +67,7 @@ def open_attention(name: str, shape: AttentionShape, table: Tensor, page_size: i
 
 def suits(name: str, shape: AttentionShape, phase: Phase) -> bool:
     """Whether a vendor's back end, `fa3` or `flashinfer`, has a kernel for these layers."""
-    if shape.dtype == torch.float32 or (shape.has_sinks and shape.dtype != torch.bfloat16):
+    if shape.dtype == torch.float32 or shape.block > 1 or (shape.has_sinks and shape.dtype != torch.bfloat16):
         return False
     if name == "flashinfer":
         return shape.window is None and shape.mla is None and not shape.has_sinks and shape.head_dim in (64, 128, 256)

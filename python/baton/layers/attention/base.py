@@ -49,6 +49,7 @@ class AttentionShape:
     window: int | None = None
     mla: MlaShape | None = None
     has_sinks: bool = False
+    block: int = 1  # in prefill, a query also sees the later positions up to the next multiple of this
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ class BatonAttention:
 
     def __init__(self, shape: AttentionShape, table: Tensor, kind: KernelKind = "triton") -> None:
         self._prefill, self._decode = (load_kernel(name, kind) for name in ("prefill_attention", "decode_attention"))
-        self._options = shape.scale, shape.window
+        self._options, self._block = (shape.scale, shape.window), shape.block
         self._table = table
 
     def prefill(self, sequences: AttentionMetadata) -> Attend:
         (query_starts,) = upload(self._table.device, offsets(sequences.counts))
         pages = self._table, sequences.device_rows, sequences.device_lengths
         work = *pages, query_starts, *self._options, sequences.device_firsts
-        return lambda q, k, v, out=None, *sinks: self._prefill(q, k, v, *work, out, *sinks)
+        return lambda q, k, v, out=None, *sinks: self._prefill(q, k, v, *work, out, *(sinks or [None]), self._block)
 
     def decode(self, sequences: AttentionMetadata, *, in_graph: bool = False) -> Attend:
         pages = self._table, sequences.device_rows, sequences.device_lengths

@@ -62,7 +62,7 @@ class NativeAttention:
         return self.prefill(sequences)
 
     def prefill(self, sequences: AttentionMetadata) -> Attend:
-        pieces = _pieces(sequences, self._shape.window)
+        pieces = _pieces(sequences, self._shape.window, self._shape.block)
         batches = [
             _PaddedBatch(self._shape, self._table, self._page_size, pieces[:, batch])
             for batch in _group(pieces[2], pieces[4], _MAX_GATHERED_TOKENS)
@@ -85,9 +85,9 @@ class NativeAttention:
         return attend
 
 
-def _pieces(sequences: AttentionMetadata, window: int | None) -> Indices:
+def _pieces(sequences: AttentionMetadata, window: int | None, block: int) -> Indices:
     """Columns of (row, first query in the step, queries, position of the first key that any of them sees, keys)."""
-    owners, skipped, counts = _cut(sequences.counts, _MAX_QUERIES)
+    owners, skipped, counts = _cut(sequences.counts, _MAX_QUERIES + -_MAX_QUERIES % block)
     stops = (sequences.lengths - sequences.counts)[owners] + skipped + counts
     keys = stops if sequences.firsts is None else stops - sequences.firsts[owners]
     if window is not None:
@@ -113,6 +113,9 @@ class _PaddedBatch:
         self.tokens = (firsts + queries).view(-1)
         self.is_in_order = bool((pieces[2] == self._queries).all() and (np.diff(pieces[1]) > 0).all())  # and unpadded
         own_keys = (lengths - counts + queries)[:, None, :, None]
+        if shape.block > 1:
+            own_keys = own_keys + -(own_keys + 1 + starts[:, None, None]) % shape.block
+            own_keys = torch.minimum(own_keys, lengths[:, None, None] - 1)
         is_hidden = keys > own_keys
         if shape.window is not None:
             is_hidden |= keys <= own_keys - shape.window

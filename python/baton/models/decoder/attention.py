@@ -1,5 +1,7 @@
 """GQA (grouped-query attention), over all tokens or a sliding window."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,8 @@ class GqaAttention(AttentionMixer):
                 [WeightShard(name, total, scaled(range(1), dim, (2 * h + n) * dim)) for h in heads] for n in (0, 1)
             )
         kv = [shard_of(f"{module}.{part}_proj", config.num_kv_heads, dim, kv_heads) for part in "kv"]
-        qkv = parameters.linear(inputs, queries + kv + gates, bias=config.qkv_bias)
+        parts = _within(f"{module}.qkv_proj", queries + kv) if config.fused_qkv else queries + kv + gates
+        self._qkv = qkv = parameters.linear(inputs, parts, bias=config.qkv_bias)
         self._project, self._gate_width = fused_linear(context, qkv, norm), len(gates) * dim
         width, taken = config.num_heads * dim, scaled(heads, dim)
         self._output = output_projection(context, f"{module}.o_proj", width, taken, config.output_bias)
@@ -98,6 +101,13 @@ class GqaAttention(AttentionMixer):
         if self._gains is not None:
             attended = attended.mul_(self._gains[1])
         return self._output(attended if gate is None else attended * gate.sigmoid(), residual)
+
+
+def _within(module: str, parts: list[WeightShard]) -> list[WeightShard]:
+    """The same rows, of a matrix that has the parts one after the other."""
+    *starts, total = accumulate((part.total for part in parts), initial=0)
+    taken = (range(at + part.taken.start, at + part.taken.stop) for at, part in zip(starts, parts, strict=True))
+    return [WeightShard(f"{module}.weight", total, rows) for rows in taken]
 
 
 class _SpanningNorm:

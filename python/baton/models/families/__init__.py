@@ -13,6 +13,7 @@ from baton.models.families import (
     granite,
     granitemoe,
     kimi_k2,
+    llada2,
     llama,
     minimax_m2,
     mistral,
@@ -22,6 +23,7 @@ from baton.models.families import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    sdar,
 )
 
 FAMILIES = (
@@ -46,4 +48,7 @@ FAMILIES = (
     kimi_k2.FAMILY,
     minimax_m2.FAMILY,
     gpt_oss.FAMILY,
+    sdar.FAMILY,
+    sdar.MOE_FAMILY,
+    llada2.FAMILY,
 )

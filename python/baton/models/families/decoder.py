@@ -5,12 +5,13 @@ A family declares the keys that it reads as a struct, with the defaults that tra
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton.models.architecture import LayerKind, ModelConfig, MoeConfig
-from baton.models.hf_config import ConfigFile, Count, Positive, RopeConfig, RopeKeys
+from baton.core.config import MAX_BLOCK_TOKENS
+from baton.models.architecture import BlockConfig, LayerKind, ModelConfig, MoeConfig
+from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive, RopeConfig, RopeKeys
 
 FULL, WINDOW, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 # A wrapper nests the text model in one of several ways, and a base model is saved with no prefix at all.
@@ -54,6 +55,13 @@ class DecoderKeys(msgspec.Struct):
     eos_token_id: int | list[int] | None = 2
     is_causal: bool | None = None
     per_layer_config: dict[str, Any] | None = None
+
+
+class _DiffusionKeys(msgspec.Struct):
+    """The keys that a diffusion model's config.json may have."""
+
+    block_size: Annotated[int, msgspec.Meta(ge=2, le=MAX_BLOCK_TOKENS)] | None = None
+    mask_token_id: CountOrZero | None = None
 
 
 def read_decoder(
@@ -149,6 +157,19 @@ def with_experts(config: ModelConfig, file: ConfigFile, moe: MoeConfig) -> Model
     if moe.top_k > moe.top_groups * group_size:
         raise file.wrong("num_experts_per_tok", f"is above the {moe.top_groups * group_size} experts to choose from")
     return replace(config, moe=moe)
+
+
+def with_diffusion(config: ModelConfig, file: ConfigFile, block_size: int, mask_token: int) -> ModelConfig:
+    """Makes it a diffusion model. Few checkpoints state their block or their mask, so a family gives its own."""
+    keys = file.text_keys(_DiffusionKeys)
+    blocks = BlockConfig(
+        keys.block_size or block_size, mask_token if keys.mask_token_id is None else keys.mask_token_id
+    )
+    if blocks.mask_token >= config.vocab_size:
+        raise file.wrong("mask_token_id", f"is {blocks.mask_token}, which is outside the vocabulary")
+    if config.sliding_window:
+        raise file.wrong("use_sliding_window", "is set, and a diffusion model has no window")
+    return replace(config, blocks=blocks, context_length=config.context_length // blocks.size * blocks.size)
 
 
 def with_names(

@@ -1,7 +1,6 @@
 """The bodies of admin requests, in SGLang's shapes. `baton.Engine` takes them too, so no web framework here."""
 
 import asyncio
-import json
 import os
 import tempfile
 import time
@@ -12,6 +11,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import AfterValidator, Field
 
+from baton.config.server_args import ServerArgs
 from baton.disaggregation.identity import fingerprint
 from baton.engine.client import EngineClient
 from baton.models.config import read_config
@@ -121,7 +121,9 @@ class UpdateFromDisk(_WeightChange):
     def _locate(self, worker: LocalWorker) -> Path:
         folder = locate(self.model_path, download_dir=worker.settings["download_dir"])
         if (folder / "config.json").exists():
-            theirs = fingerprint(read_config(folder, json.loads(worker.settings["json_model_override_args"])), {})
+            shaping = "json_model_override_args", "dllm_algorithm", "dllm_algorithm_config"
+            args = ServerArgs(model_path=str(folder), **{name: worker.settings[name] for name in shaping})
+            theirs = fingerprint(read_config(folder, args.config_overrides()), {})
             if different := differences({name: worker.fingerprint[name] for name in theirs}, theirs):
                 raise StartupError(f"{folder} holds another model: {different}.")
         return folder

@@ -69,7 +69,8 @@ struct QueryTile {
 INLINE float& lane_of(Pair& pair, Index lane) { return reinterpret_cast<float*>(&pair)[lane]; }
 
 // Attends with some of the queries that share a KV head. They are numbered by token, and then by head in the group.
-inline void prefill_task(const Attention& call, Index sequence, Index start, Index tokens, Index head, Index first) {
+inline void prefill_task(const Attention& call, Index sequence, Index start, Index tokens, Index head, Index first,
+                         Index seen_together) {
     const Index dim = call.keys.dim(), group = call.group(), cached = call.lengths[sequence] - tokens;
     const Index count = std::min(kTaskQueries, tokens * group - first), used = cdiv(count, kTileQueries);
     const std::unique_ptr<Pair[]> memory(new Pair[2 * used * dim]());
@@ -81,7 +82,8 @@ inline void prefill_task(const Attention& call, Index sequence, Index start, Ind
         for (Index lane = 0; lane < kTileQueries; lane++) {
             const Index query = first + std::min(number * kTileQueries + lane, count - 1);  // padding repeats the last
             const float* q = call.q(start + query / group, head * group + query % group);
-            tile.positions[lane] = cached + query / group;
+            const Index block_end = cdiv(cached + query / group + 1, seen_together) * seen_together;
+            tile.positions[lane] = std::min(block_end, cached + tokens) - 1;
             tile.firsts[lane] = call.first_seen(sequence, tile.positions[lane]);
             lane_of(tile.peaks, lane) = call.sink(head * group + query % group);
             lane_of(tile.totals, lane) = bool(call.sinks);
@@ -105,9 +107,11 @@ inline void prefill_task(const Attention& call, Index sequence, Index start, Ind
 
 Error prefill_attention(Tensor<float, 3> q, Cache keys, Cache values, Tensor<int32_t, 2> table, Vector<int64_t> rows,
                         Vector<int64_t> lengths, Vector<int64_t> starts, Number<float> scale, Number<Index> window,
-                        Optional<Vector<int64_t>> firsts, Tensor<float, 3> out, Optional<Vector<float>> sinks) {
+                        Optional<Vector<int64_t>> firsts, Tensor<float, 3> out, Optional<Vector<float>> sinks,
+                        Number<Index> block) {
     const Attention call{q, keys, values, table, rows, lengths, scale, window, firsts, out, sinks};
     if (Error error = call.check()) return error;
+    REQUIRE(block >= 1);
     REQUIRE(starts.has_shape(call.sequences() + 1) && std::is_sorted(starts.data, starts.data + starts.size[0]));
     REQUIRE(all_within(starts.data, starts.size[0], 0, q.size[0] + 1));
     struct Part {
@@ -123,7 +127,8 @@ Error prefill_attention(Tensor<float, 3> q, Cache keys, Cache values, Tensor<int
     // The earliest queries see the fewest keys. They go last, so that the threads end together.
     for_each_task(count * keys.heads(), [&](Index task) {
         const auto [sequence, first] = parts[count - 1 - task % count];
-        prefill_task(call, sequence, starts[sequence], starts[sequence + 1] - starts[sequence], task / count, first);
+        const Index tokens = starts[sequence + 1] - starts[sequence];
+        prefill_task(call, sequence, starts[sequence], tokens, task / count, first, block);
     });
     return nullptr;
 }
