@@ -116,6 +116,14 @@ def test_an_abort_finds_its_request_on_any_front_end(server, connections):
             assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
 
 
+@pytest.mark.parametrize("abort", [{"rid": "relayed"}, {"abort_all": True}])
+def test_a_worker_aborts_the_streams_of_a_gateway_too(worker, gateway, abort):
+    stream = events(gateway.post("/generate", greedy([1], 16000) | {"stream": True, "rid": "relayed"}, stream=True))
+    next(stream)
+    assert worker.post("/abort_request", abort).ok
+    assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
 def test_a_stored_conversation_goes_on_at_any_front_end(connections):
     previous, ids = None, []
     for number, connection in enumerate([*connections[1:], *connections]):

@@ -32,3 +32,13 @@ def test_each_rank_writes_a_trace_with_named_phases(checkpoint, tmp_path, stages
         worker.generate(greedy(random_prompt(10), 6))
         wait_until(lambda: len(list(tmp_path.glob("*.gz"))) == stages)
         assert all(phases(file).count("baton.forward") == 2 for file in tmp_path.glob("*.gz"))
+
+
+@pytest.mark.stage("integration")
+def test_a_profile_that_one_rank_refuses_starts_on_none(checkpoint, tmp_path):
+    with running(Worker(checkpoint(), dp=2)) as worker:
+        assert worker.post("/start_profile", {"output_dir": str(tmp_path), "profile_id": "a", "num_steps": 2}).ok
+        worker.generate(greedy(random_prompt(9), 4) | {"routed_dp_rank": 0})
+        assert worker.post("/start_profile", {"output_dir": str(tmp_path), "profile_id": "b"}).status_code == 400
+        assert worker.post("/stop_profile").ok
+    assert [file.name[0] for file in tmp_path.iterdir()] == ["a", "a"]

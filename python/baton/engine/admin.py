@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import chain
 
+from msgspec.structs import replace
+
 from baton.config.server_args import ServerArgs
 from baton.core.messages import Weights
 from baton.disaggregation.rank_messages import CloseTransports, OpenTransports
@@ -132,7 +134,10 @@ class AdminHandler:
                 await self._keep_released(self._released | memory)
             case admin_messages.Resume(memory):
                 await self._keep_released(self._released - memory)
-            case admin_messages.LeaveGroup() | admin_messages.StartProfile() | admin_messages.StopProfile():
+            case admin_messages.StartProfile():  # on every rank, or on none
+                await self._between_steps(replace(request, only_checks=True))
+                await self._between_steps(request)
+            case admin_messages.LeaveGroup() | admin_messages.StopProfile():
                 await self._between_steps(request)
 
     async def _stop_stepping(self) -> None:

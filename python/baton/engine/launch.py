@@ -35,6 +35,8 @@ from baton.utils.process import name_process, signal_when_parent_dies, threads_f
 from baton.utils.rpc import encode_frame, read_frame
 
 _ENGINE, _SCHEDULER, _LAUNCHER = "The engine process", "The scheduler", "The rank launcher"
+EXIT_REFUSED, EXIT_ENGINE_GONE = 2, 3  # a child's exit statuses, beside 1 for its own failure
+NOT_STARTED = "could not start."
 _STOP_RANKS = signal.SIGUSR1  # until the launcher has forked any, it simply ends it
 _STOP_TIMEOUT_S = 30
 
@@ -77,6 +79,7 @@ class ChildProcesses:
                 wait.cancel()
         codes = {name: each.returncode for name, each in self._processes.items() if each.returncode is not None}
         killed = [name for name in (_ENGINE, _SCHEDULER) if codes.get(name, 0) < 0]  # the others end because of that
+        killed += [_SCHEDULER] * (codes.get(_SCHEDULER) == 1)
         if self._rank_death.done() and not killed:
             return self._rank_death.result()
         name = killed[0] if killed else min(codes, key=codes.__getitem__)
@@ -138,6 +141,10 @@ def _close(sockets: Sequence[socket.socket]) -> None:
 
 
 def describe_exit(name: str, code: int) -> str:
+    if code == EXIT_ENGINE_GONE:
+        return "The engine on node 0 has ended, or cannot be reached; that node's log says why."
+    if code == EXIT_REFUSED:
+        return f"{name} {NOT_STARTED}"
     return f"{name} was killed by signal {-code}." if code < 0 else f"{name} has failed."
 
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NoReturn
 from baton.core.messages import RankReport
 from baton.core.plan import Plan, StepResult
 from baton.disaggregation.rank_messages import CloseTransports, Grant, OpenTransports, Revoke, TransferCommand
-from baton.engine.launch import die, run_ranks
+from baton.engine.launch import EXIT_ENGINE_GONE, EXIT_REFUSED, die, run_ranks
 from baton.engine.messages import Start
 from baton.engine.rank_connections import connect_to_engine, connect_to_scheduler
 from baton.engine.rank_messages import (
@@ -136,9 +136,11 @@ def _main(folder: str, rank: int, start: Start) -> None:
         if init.scheduler is not None:
             steps, schedulers_control = connect_to_scheduler(args, start.secrets, init.scheduler, rank)
             serve(schedulers_control)
-    except (StartupError, EOFError, ConnectionError) as error:
-        logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
-        os._exit(2)
+    except StartupError as error:
+        logger.error("%s", error)
+        os._exit(EXIT_REFUSED)
+    except (EOFError, ConnectionError):
+        os._exit(EXIT_ENGINE_GONE)
     try:
         control.worker, transfers, tiers, ready = init_rank(start, rank, connections, init.rendezvous_port)
     except StartupError as error:
@@ -220,9 +222,7 @@ def _or_die(start: Start, work: Callable[..., object], *arguments: object) -> No
     try:
         work(*arguments)
     except CallerGone:
-        if start.args.node_rank:  # on the engine's node, the front end knows why, and says so
-            logger.warning("The engine has gone")  # a drain ends this way too
-        os._exit(1)
+        os._exit(EXIT_ENGINE_GONE if start.args.node_rank else 1)  # on node 0, the front end knows why, and says so
     except Exception as error:
         die("This rank", error)
 

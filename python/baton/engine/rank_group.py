@@ -108,7 +108,8 @@ class Registry:
             ) from None
         loading = [rank.steps.call(self._init_of(number), InitResult) for number, rank in ranks.items()]
         # Replayed graphs and symmetric memory have no timeout, so the others would wait for a frozen rank for good.
-        frozen = partial(self._on_loss, f"A rank has been silent for {args.dist_timeout:g} s (--dist-timeout).")
+        who = "A rank or a scheduler" if self.schedulers else "A rank"
+        frozen = partial(self._on_loss, f"{who} has been silent for {args.dist_timeout:g} s (--dist-timeout).")
         everyone = [*(rank.control for rank in ranks.values()), *self.schedulers]
         heartbeat = asyncio.create_task(RankHeartbeat(everyone, args.dist_timeout).watch(lambda: True, frozen))
         try:
@@ -123,7 +124,9 @@ class Registry:
 
     def _absentees(self) -> str:
         ranks = sorted({number for number, kind in self._absent if kind is not ConnectionKind.SCHEDULER})
-        return f"Ranks {', '.join(map(str, ranks))}" if ranks else f"The scheduler of node {min(self._absent)[0]}"
+        if not ranks:
+            return f"The scheduler of node {min(self._absent)[0]}"
+        return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
     def _init_of(self, rank: int) -> InitRank:
         dp_rank, shares = ParallelRank(self._args.topology, rank).dp_rank, self._args.schedulers
@@ -174,7 +177,9 @@ class Registry:
     def _refusal(self, register: Register, nonce: bytes) -> str:
         if not hmac.compare_digest(register.proof, prove(self._secret, "rank", nonce)):
             return "the nodes have different values of --disaggregation-secret, or none and different keys"
-        if different := differences(register.settings, shared_settings(self._args)):
+        if different := differences(
+            register.settings, shared_settings(self._args), (f"for {_name_of(register).lower()}", "on node 0")
+        ):
             return f"the nodes have different settings: {different}"
         return "" if (register.number, register.kind) in self._absent else "another node has the same --node-rank"
 

@@ -21,7 +21,7 @@ from baton.core.lockstep import Agreement, Wake
 from baton.core.messages import Load
 from baton.disaggregation.manager import HandoffManager, ManagerContext
 from baton.engine import scheduler_messages as messages
-from baton.engine.launch import die, run_scheduler
+from baton.engine.launch import EXIT_ENGINE_GONE, EXIT_REFUSED, die, run_scheduler
 from baton.engine.messages import EngineFailed, Start
 from baton.engine.rank_connections import register_scheduler
 from baton.engine.rank_group import SILENT_RANK, RankHandle, RankHeartbeat, Registry
@@ -176,9 +176,11 @@ async def _run(start: Start) -> NoReturn:
     on_fault(asyncio.get_running_loop(), partial(die, "The scheduler"))
     try:
         connection, listener = await asyncio.to_thread(register_scheduler, args, start.secrets)
-    except (StartupError, EOFError, ConnectionError) as error:
-        logger.error("%s", error if isinstance(error, StartupError) else "The engine has gone")
-        os._exit(2)
+    except StartupError as error:
+        logger.error("%s", error)
+        os._exit(EXIT_REFUSED)
+    except (EOFError, ConnectionError):
+        os._exit(EXIT_ENGINE_GONE)
     reader, writer = await asyncio.open_connection(sock=connection)
     engine, share = Duplex(reader, writer), args.schedulers[args.node_rank]
     numbers = sorted(number for dp_rank in share for number in args.topology.members(dp_rank))
@@ -199,7 +201,7 @@ async def _run(start: Start) -> NoReturn:
         return asyncio.ensure_future(start_scheduler(message)) if isinstance(message, InitScheduler) else True
 
     await engine.serve(ToScheduler, handle)
-    os._exit(1)  # the engine has gone, as the ranks will say
+    os._exit(EXIT_ENGINE_GONE)
 
 
 if __name__ == "__main__":

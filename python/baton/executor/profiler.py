@@ -37,8 +37,9 @@ class Profiler:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch(exist_ok=False)
         file.unlink()
-        self._trace, self._steps = trace, 0
-        self._follow(trace)
+        if not trace.only_checks:
+            self._trace, self._steps = trace, 0
+            self._follow(trace)
 
     def count_step(self) -> None:
         if self._trace is not None:

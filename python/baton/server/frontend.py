@@ -178,6 +178,7 @@ class Frontend:
         self._models = options.models
         self._ids = count(group.number, group.size)  # by which the engine knows whose an output is
         self._jobs: dict[int, Job] = {}
+        self.relayed: dict[int, str] = {}  # the rid of each request that a gateway has sent
         self._hosts = HostChecker()
         self._draining = asyncio.Event()
         group.handle(_AbortRequests, self._abort_requests)
@@ -338,10 +339,12 @@ class Frontend:
         self._abort_requests(abort)
 
     def _abort_requests(self, abort: _AbortRequests) -> None:
-        def is_meant(job: Job) -> bool:
-            return job.rid.startswith(abort.rid) if abort.by_prefix else abort.rid in (job.rid, job.batch_rid)
+        def is_meant(rid: str, *others: str | None) -> bool:
+            return rid.startswith(abort.rid) if abort.by_prefix else abort.rid in (rid, *others)
 
-        call_in_turns(self.backend.abort, [Abort(id) for id, job in reversed(self._jobs.items()) if is_meant(job)])
+        ids = [id for id, job in self._jobs.items() if is_meant(job.rid, job.batch_rid)]
+        ids += [id for id, rid in self.relayed.items() if is_meant(rid)]
+        call_in_turns(self.backend.abort, [Abort(id) for id in reversed(ids)])
 
     async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[Delta, None]:
         """Runs the jobs and yields their deltas. Closing the generator aborts whatever has not finished.

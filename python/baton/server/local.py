@@ -140,6 +140,7 @@ async def start_other_node(args: ServerArgs) -> AsyncIterator[ChildProcesses]:
     args = _with_usable_mode(args)
     async with spawn_children(args) as children:
         children.start((await asyncio.to_thread(_read_model, args))[0])
+        logger.info("Joining node 0 at %s, for which it waits up to %g s", args.dist_init_addr, args.dist_timeout)
         yield children
 
 

@@ -12,6 +12,7 @@ from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
 from baton.config.server_args import ServerArgs
+from baton.engine.launch import EXIT_REFUSED, NOT_STARTED
 from baton.server.api import admin
 from baton.server.api.errors import openai_error
 from baton.server.api.http import json_response, json_route
@@ -118,7 +119,8 @@ async def _run_other_node(args: ServerArgs) -> int:
     async with start_other_node(args) as children:
         death = asyncio.ensure_future(children.first_death())
         # Node 0 needs these ranks until it has drained.
-        return await supervise(death, lambda: asyncio.wait([death]), may_end_draining=True)
+        status = await supervise(death, lambda: asyncio.wait([death]), may_end_draining=True)
+        return EXIT_REFUSED if status and death.result().endswith(NOT_STARTED) else status
 
 
 if __name__ == "__main__":

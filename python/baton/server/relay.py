@@ -282,14 +282,15 @@ class _Relay:
             self._put(replace(output, id=request.id))
             unfinished -= output.finish is not None
             if not unfinished:
-                self._ids.pop(request.id, None)
+                self._frontend.relayed.pop(self._ids.pop(request.id, -1), None)
 
         try:
             if isinstance(request, Submit) and not bulk_is_checked:
                 self._frontend.check_bulk(request.params)
                 if request.params.grammar is not None:
                     raise RequestError("A grammar must come among the shared parameters.")
-            self._ids[request.id] = self._frontend.open(self._checked(request), forward)
+            id = self._ids[request.id] = self._frontend.open(self._checked(request), forward)
+            self._frontend.relayed[id] = request.rid
         except RequestError as error:
             self._refuse(request.id, error)
         if self._frontend.is_full:

@@ -127,6 +127,7 @@ class StartProfile(Struct, frozen=True, tag=True):
     with_memory: bool = False
     with_stack: bool = False
     record_shapes: bool = False
+    only_checks: bool = False  # that it could start
 
 
 class StopProfile(Struct, frozen=True, tag=True):

@@ -82,7 +82,7 @@ class Overloaded(RequestError):
         self.retry_after_s = retry_after_s
 
 
-def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
+def differences(ours: dict[str, str], theirs: dict[str, str], places: tuple[str, str] = ("here", "there")) -> str:
     """Describes how two sets of named settings differ, for an error message. It is empty if they are equal."""
     names = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
-    return "; ".join(f"{name} is {ours.get(name)} here and {theirs.get(name)} there" for name in names)
+    return "; ".join(f"{name} is {ours.get(name)} {places[0]} and {theirs.get(name)} {places[1]}" for name in names)

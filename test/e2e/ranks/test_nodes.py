@@ -98,11 +98,11 @@ def test_experts_move_between_nodes_in_mid_stream(site, checkpoint):
 def test_a_node_with_other_settings_is_told_which_and_the_right_one_may_still_come(site, model):
     first = site.node(0, "decode", tp=2)
     for flags, phrase in (
-        ({"page_size": 8}, "page_size is 8 here and 4 there"),
+        ({"page_size": 8}, "page_size is 8 for rank 1 and 4 on node 0"),
         ({"disaggregation_secret": "a guess"}, "--disaggregation-secret"),
     ):
         stranger = site.node(1, "decode", tp=2, **flags)
-        assert stranger.process.wait(120) != 0 and phrase in stranger.log
+        assert stranger.process.wait(120) == 2 and phrase in stranger.log
         assert SECRET not in stranger.log
     second, prefill = site.node(1, "decode", tp=2), site.worker(2, "prefill")
     wait_for(first, second, prefill)

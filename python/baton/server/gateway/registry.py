@@ -85,7 +85,7 @@ class WorkerRegistry:
     async def close(self) -> None:
         self.workers.clear()
         for task in self._tasks.values():
-            task.cancel()
+            task.cancel("the gateway is shutting down")
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     @property

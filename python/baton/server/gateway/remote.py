@@ -275,6 +275,7 @@ class RemoteWorker:
         self._outbox.put_nowait(relay.Claim(gateway))
 
     async def run(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> NoReturn:
+        ending = "it was removed"
         try:
             while True:
                 try:
@@ -284,8 +285,11 @@ class RemoteWorker:
                     self.is_starting = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 503
                     self._lose("it is starting" if self.is_starting else str(error) or "it did not answer in time")
                 await asyncio.sleep(_RECONNECT_S)
+        except asyncio.CancelledError as reason:
+            ending = str(reason) or ending
+            raise
         finally:
-            self.problem = "it was removed"
+            self.problem = ending
             self._lose(self.problem)
 
     async def _connect(self, session: aiohttp.ClientSession, timeout_s: float, check: WorkerCheck) -> None:
