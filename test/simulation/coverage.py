@@ -82,6 +82,7 @@ def note_plan(seen, rank, plan):
             ] += 1
             seen["block: beside a prompt"] += plan.spans[-1].kind is SpanKind.PREFILL
         seen["span after drafts in flight"] += span.follows
+        seen["block draft"] += span.proposes and rank.config.drafting.block_tokens > 0
         seen["draft catches up"] += span.redraft is not None
         seen["draft has a gap"] += span.proposes and span.draft_from > 0
     seen["prompt taken from another row"] += any(new.prompt_row is not None for new in plan.new_requests)
@@ -119,8 +120,9 @@ def note_message(seen, message):
         seen[
             f"cancel: {next((short for sign, short in reasons.items() if sign in message.reason), message.reason)}"
         ] += 1
-    elif isinstance(message, Want) and min(message.have):
-        seen["hand-off of a suffix"] += 1
+    elif isinstance(message, Want):
+        seen["hand-off of a suffix"] += min(message.have) > 0
+        seen["hand-off without a tail"] += message.tail > 0
 
 
 def note_failure(seen, failure, on_decode):

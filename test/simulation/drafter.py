@@ -1,6 +1,6 @@
 """A fake draft model. It checks that every entry of its cache which a plan calls valid is the right one."""
 
-from simulation.model import Context, Lane, sample
+from simulation.model import MASK, Context, Lane, sample
 
 
 class Drafter:
@@ -34,9 +34,13 @@ class Drafter:
             (hidden,) = context.run([row.tokens[position - 1]])
             token, _ = sample(hidden, new.params.seed, new.sample, position, new.prompt_length)
             row.tokens[position] = token if hidden % 4 else 0
-        if self._origin is not None:
+        if block := self._drafting.block_tokens:
+            for address in self._addresses(row, latest, latest + block):
+                self._executor.memory.write(address, [MASK], since)
+        elif self._origin is not None:
             self._write(row, latest, latest + count - self._drafting.reads_next_token, since)
-        return tuple(row.tokens[latest + 1 : latest + 1 + count])
+        kept = hidden % (1 + count) if self._drafting.cuts_drafts else count
+        return tuple(row.tokens[latest + 1 : latest + 1 + kept])
 
     def _cells(self, row, start, end):
         return [hash((at, row.tokens[at + self._drafting.reads_next_token])) for at in range(start, end)]

@@ -173,6 +173,12 @@ def _draw_draft(rng, scenario, layers):
     drafting = SpeculativeConfig(
         rng.randint(1, 4), rng.random() < 0.5, kind == "head", catches_up, rng.choice([2, 100])
     )
+    aside = Random(repr(rng.getstate()))
+    if kind != "ngram" and not catches_up:
+        drafting = replace(drafting, tail_tokens=aside.choice([0, 1, 3, 9]))
+    if kind == "head" and aside.random() < 0.4:
+        kind, size = "block", drafting.max_drafts + aside.randint(0, 1)
+        drafting = replace(drafting, reads_next_token=False, block_tokens=size, cuts_drafts=aside.random() < 0.5)
     if kind != "ngram":
         first = structs.replace(first, fields=(*first.fields, CacheField(kind, (layers,), (0,), 1, 1)))
     return (first, *others), drafting

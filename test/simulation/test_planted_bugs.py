@@ -235,7 +235,7 @@ def want_ignores_the_weights(want):
 
 
 def scored_prompt_takes_a_prefix_hit(lookup):
-    return lambda self, salt, tokens, fetches, max_tokens: lookup(self, salt, tokens, fetches=fetches)
+    return lambda self, salt, tokens, goal, max_tokens: lookup(self, salt, tokens, goal=goal)
 
 
 def hash_ignores_the_salt(root_hash):

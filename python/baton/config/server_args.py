@@ -28,6 +28,7 @@ from baton.utils.net import bare_host, canonical_host
 
 _MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
 _RANKS, _DRAFTS, _TIERS = "Parallelism", "Speculation", "Cache tiers"
+MAX_DRAFTS = 15
 _MAX_RUNNING = 16_384  # on one DP rank
 
 
@@ -226,14 +227,23 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     node_timeout: float = flag(15.0, _RANKS, minimum=1, maximum=3600)
     """seconds of network silence between nodes that the worker survives"""
 
-    speculative_algorithm: str | None = flag(None, _DRAFTS, choices=("eagle", "eagle3", "nextn", "standalone", "ngram"))
+    speculative_algorithm: str | None = flag(
+        None, _DRAFTS, choices=("eagle", "eagle3", "nextn", "dflash", "dspark", "standalone", "ngram")
+    )
     """the speculative decoding algorithm; eagle without a draft model means nextn (MTP)"""
     speculative_draft_model_path: str | None = flag(None, _DRAFTS, aliases=("--speculative-draft-model",))
     """the draft model: a Hugging Face repo id, or a local folder"""
-    speculative_num_steps: int | None = flag(None, _DRAFTS, minimum=1, maximum=15)
-    """maximum number of draft tokens for a request in a step; 3 if unset"""
-    speculative_num_draft_tokens: int | None = flag(None, _DRAFTS, minimum=2)
-    """maximum number of tokens verified for a request in a step, which is its drafts plus one"""
+    speculative_num_steps: int | None = flag(None, _DRAFTS, minimum=1, maximum=MAX_DRAFTS)
+    """maximum number of draft tokens for a request in a step; 3 if unset, and without effect on dflash and dspark"""
+    speculative_num_draft_tokens: int | None = flag(
+        None, _DRAFTS, aliases=("--speculative-dflash-block-size",), minimum=2
+    )
+    """maximum number of tokens verified for a request in a step, which is its drafts plus one; for dflash and dspark,
+    as the draft was trained if unset"""
+    speculative_dspark_block_size: int | None = flag(None, _DRAFTS, minimum=1, maximum=MAX_DRAFTS)
+    """maximum number of draft tokens of dspark"""
+    speculative_draft_tail_tokens: int = flag(128, _DRAFTS, minimum=0)
+    """how many of a prompt's last tokens a decode worker computes for its draft head, if prefill lacks that head"""
     disable_adaptive_speculation: bool = flag(False, _DRAFTS)
     """always draft the maximum number of tokens, even when fewer would be faster"""
 
@@ -319,10 +329,12 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         if self.enable_pd_role_switch and self.is_embedding:
             yield "An embedding worker has no role to switch; leave out --enable-pd-role-switch."
         algorithm, has_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
-        if algorithm in ("eagle3", "standalone") and not has_model:
+        if algorithm in ("eagle3", "dflash", "dspark", "standalone") and not has_model:
             yield f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path."
         if algorithm in (None, "ngram") and has_model:
             yield "--speculative-draft-model-path needs a --speculative-algorithm that uses a model."
+        if algorithm != "dspark" and self.speculative_dspark_block_size is not None:
+            yield "--speculative-dspark-block-size needs --speculative-algorithm dspark."
         if algorithm and self.is_embedding:
             yield "An embedding worker generates nothing; leave out --speculative-algorithm."
         if self.has_host_tier and self.disable_radix_cache:
@@ -350,7 +362,13 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         if self.speculative_algorithm is None:
             return 0
         steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
-        return (steps or 3) if verified is None else min(steps or 15, verified - 1)
+        if self.drafts_blocks:
+            steps = self.speculative_dspark_block_size
+        return (steps or 3) if verified is None else min(steps or MAX_DRAFTS, verified - 1)
+
+    @property
+    def drafts_blocks(self) -> bool:
+        return self.speculative_algorithm in ("dflash", "dspark")
 
     @property
     def topology(self) -> Topology:

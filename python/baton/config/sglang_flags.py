@@ -89,6 +89,10 @@ NEEDLESS = {
     "the number of drafts adapts by default": "--speculative-adaptive --speculative-adaptive-config FILE",
     "a draft is kept only if the model samples that very token, so replies never depend on drafts": """
         --speculative-use-rejection-sampling --speculative-use-block-verification""",
+    "DSpark's drafts are verified while their confidence is high enough, and their number adapts by the clock": """
+        --speculative-dspark-sps-table-path FILE --speculative-dspark-confidence-sts-path FILE
+        --speculative-dspark-align-verify-tokens-to-graph-tier""",
+    "a draft uses the model's LM head as it is": "--speculative-dspark-lm-head-dtype NAME",
     "n-gram drafts are a chain, from the request's own tokens": """
         --speculative-ngram-min-bfs-breadth N --speculative-ngram-max-bfs-breadth N --speculative-ngram-match-type NAME
         --speculative-ngram-max-trie-depth N --speculative-ngram-capacity N""",
@@ -205,11 +209,8 @@ REFUSED = {
     "Baton has no snapshots of its graphs or its processes": """
         --cuda-graph-persistence NAME --cuda-graph-persistence-config FILE --checkpoint-prepare-on-startup""",
     # Speculation.
-    "Baton has no DSpark, DFlash, DFly or UNO drafter": """
-        --speculative-dspark-block-size N --speculative-dspark-sps-table-path FILE
-        --speculative-dspark-confidence-sts-path FILE --speculative-dspark-align-verify-tokens-to-graph-tier
-        --speculative-dspark-lm-head-dtype NAME --speculative-dflash-block-size N --speculative-dfly-block-size N
-        --speculative-domino-candidate-pool-size N --uno-lora-path PATH""",
+    "Baton has no DFly, Domino or UNO drafter": """
+        --speculative-dfly-block-size N --speculative-domino-candidate-pool-size N --uno-lora-path PATH""",
     "Baton has no lossy acceptance of drafts": """
         --speculative-accept-threshold-single=1,1.0 --speculative-accept-threshold-acc=1,1.0""",
     "Baton has no such setting for the draft alone": """

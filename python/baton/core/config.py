@@ -49,6 +49,14 @@ class SpeculativeConfig:
     reads_next_token: bool = False  # an entry of the draft's cache depends on the token after it
     catches_up: bool = False  # it can compute missing entries from tokens alone, so it may also skip steps
     catch_up_tokens: int = 2048  # the most that it does so for in one step, which every decoding request waits for
+    # If it cannot, and a hand-off brings none of its cache, so many of the prompt's last tokens are computed here.
+    tail_tokens: int = 0
+    block_tokens: int = 0  # if it drafts a block at once, the entries which that writes, however few drafts are wanted
+    cuts_drafts: bool = False  # a result may have fewer drafts than were asked for, and only those are verified
+
+    def reach(self, drafts: int) -> int:
+        """The positions after a span that are written in making so many drafts."""
+        return max(drafts, self.block_tokens) if drafts else 0
 
     @property
     def is_final(self) -> bool:

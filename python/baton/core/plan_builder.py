@@ -175,8 +175,9 @@ class PlanBuilder:
             self._checkpoints += self._block_copies(table.state, entry)
         size = self._cache.layout.page_size
         written = [table.state] if table.state != HOLE else []
+        reach = end + self._config.drafting.reach(request.drafts)
         for entries in table.entries:
-            written += entries[first_written // size : (end + request.drafts - 1) // size + 1]
+            written += entries[first_written // size : (reach - 1) // size + 1]
         self._written += written
         if kind not in (SpanKind.DECODE, SpanKind.BLOCK):
             self._counters.prefill_tokens += length
@@ -209,7 +210,8 @@ class PlanBuilder:
         table, start, count = request.table, request.scheduled, self._proposes
         first, end, redraft = start - request.unverified, start + length, None
         proposes = bool(count) and samples and end - drafts < request.end
-        proposes = proposes and end + count <= min(table.allocated_length, self._config.context_length - 1)
+        reach = end + self._config.drafting.reach(count)
+        proposes = proposes and reach <= min(table.allocated_length, self._config.context_length - 1)
         if self._config.drafting.catches_up and (table.undrafted or not count):
             # Not for a peer, which may have been offered those pages already.
             if count and self._redraft_tokens and not request.is_for_peer:

@@ -138,6 +138,8 @@ class Request:
     @property
     def hit_limit(self) -> int:
         """The most tokens that it may take from a cache: all but its last, and none that it must score."""
+        if (goal := self.goal) is not None:
+            return goal
         return self.length - 1 if self.unscored is None else self.unscored
 
     @property

@@ -348,6 +348,8 @@ class Scheduler:
                 self.advance(request, span.end)
             else:
                 self._accept(request, span.drafts, len(tokens) - 1)
+            if request.drafts and span.proposes and not request.has_step_in_flight:
+                request.drafts = len(request.draft_tokens)
             if tokens:
                 self._commit(request, tokens, logprobs)
             elif embedding:
@@ -381,7 +383,7 @@ class Scheduler:
 
     def _grow(self) -> bool:
         """Gives each running request room for its next token, at the cost of those that come last."""
-        ahead = 2 * self.config.drafting.max_drafts
+        ahead = 2 * self.config.drafting.reach(self.config.drafting.max_drafts)
         short = [
             r
             for r in self._unsteady()
@@ -428,11 +430,9 @@ class Scheduler:
         if request.lacks_prompt_blocks:
             end = min(request.schedulable_length, request.scheduled + self.config.chunk_tokens)
             self.cache.stretch(table, end, self.headroom_blocks())
-        elif self.config.drafting.max_drafts and request.schedulable_length < request.end:
-            end = min(
-                request.schedulable_length + request.drafts + self.config.drafting.max_drafts,
-                self.config.context_length,
-            )
+        elif (drafting := self.config.drafting).max_drafts and request.schedulable_length < request.end:
+            end = request.schedulable_length + request.drafts + drafting.reach(drafting.max_drafts)
+            end = min(end, self.config.context_length)
             if (
                 table.allocated_length < end
                 and self.cache.extend(table, request.scheduled, end)
@@ -606,9 +606,9 @@ class Scheduler:
 
     def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
         """Takes a request's cached prefix. Returns its table, its length, and how many of its blocks were evictable."""
-        available, fetches = self.cache.pool.available, request.goal is not None
+        available = self.cache.pool.available
         table, cached = self.cache.lookup(
-            request.namespace, request.tokens, fetches=fetches, max_tokens=request.unscored
+            request.namespace, request.tokens, goal=request.goal, max_tokens=request.unscored
         )
         return table, cached, available - self.cache.pool.available
 

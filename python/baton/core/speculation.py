@@ -28,6 +28,7 @@ class DraftPolicy:
         self._times: defaultdict[int, dict[int, float]] = defaultdict(dict)
         self._accepted, self._judged = 0.5, 1.0
         self._trial: int | None = None
+        self._proposed = 0  # in the latest step
         self._steps = 0  # since a trial began or ended
         self._debt_s = 0.0
         self._catch_up_s = 0.0  # what a step that drafts has lately spent on prompts that came without its cache
@@ -55,6 +56,7 @@ class DraftPolicy:
             self._time(times, drafts, spans, duration_s)
             if times:
                 self._account(times, drafts, duration_s, sum(gained) / len(gained))
+        self._proposed = plans[0].proposes
         if self._trial is not None and self._steps > _TRIAL_STEPS:  # even if prompts have left nothing to time
             self._trial, self._steps = None, 0
 
@@ -66,7 +68,7 @@ class DraftPolicy:
             if self._trial is None:
                 self._catch_up_s += (1 - _ACCEPTANCE_MEMORY) * max(0.0, duration_s - times.get(drafts, duration_s))
         # A step verifies what the one before it has proposed, so the first after a change is no measure of either.
-        elif max(span.drafts for span in spans) == drafts:
+        elif (self._proposed if self._drafting.cuts_drafts else max(span.drafts for span in spans)) == drafts:
             times[drafts] = _TIME_MEMORY * times.pop(drafts, duration_s) + (1 - _TIME_MEMORY) * duration_s
 
     def _account(self, times: dict[int, float], drafts: int, duration_s: float, tokens: float) -> None:
@@ -80,7 +82,8 @@ class DraftPolicy:
         elif 0 not in times:
             self._trial, self._steps = 0, 0  # all else is judged against not drafting
         elif not self._debt_s and self._steps >= _MIN_STEPS_BETWEEN_TRIALS:
-            others = sorted({0, max(0, best - 1), min(self._drafting.max_drafts, best + 1)} - {best})
+            stride = max(1, best // 3)
+            others = sorted({0, max(0, best - stride), min(self._drafting.max_drafts, best + stride)} - {best})
             self._trial, self._steps = min(others, key=lambda n: list(times).index(n) if n in times else -1), 0
 
     def _best(self, times: dict[int, float]) -> int:

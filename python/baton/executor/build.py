@@ -15,6 +15,7 @@ from baton.device.platforms import Capture, gpu_of, platform_of
 from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.denoiser import Denoiser
 from baton.executor.device import collective_backend
+from baton.executor.draft_plan import DraftPlan, drafting_rules, plan_draft, with_trained_drafts
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
 from baton.executor.hisparse import HiSparsePool, Placement, place_fields
@@ -24,7 +25,7 @@ from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler
 from baton.executor.sampling_graphs import SamplingGraphs
-from baton.executor.speculative import DraftPlan, ModelDrafter, NgramDrafter, StateRollback, drafting_rules, plan_draft
+from baton.executor.speculative import BlockDrafter, Drafter, ModelDrafter, NgramDrafter, StateRollback
 from baton.executor.startup_checks import (
     GraphCheck,
     choose_gemms,
@@ -38,6 +39,7 @@ from baton.layers.quantization.packed import PackedMethod
 from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.draft.base import Draft
+from baton.models.draft.blocks import BlockDraft
 from baton.models.draft.loader import load_draft
 from baton.models.expert_location import initial_placements
 from baton.models.loader.checkpoint import read_checkpoint
@@ -81,7 +83,8 @@ class ExecutorBuilder:
     def __init__(
         self, args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, selector: Selector, hasher: Hasher
     ) -> None:
-        self._args, self._mesh, self._selector, self._platform = args, mesh, selector, selector.platform
+        self._args = args = with_trained_drafts(args)
+        self._mesh, self._selector, self._platform = mesh, selector, selector.platform
         rank_info, platform, is_dummy = mesh.rank_info, selector.platform, args.load_format == "dummy"
         self._dtype = dtype = _choose_dtype(args, config, platform.device)
         self._own_kind = own_kind = choose_own_kernels(selector, args, dtype, mesh.rank_info.rank)
@@ -121,7 +124,10 @@ class ExecutorBuilder:
             if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
         limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh, self._hisparse)
-        self.scheduler_config = replace(limits, drafting=drafting_rules(args, draft, layout, limits))
+        drafting = drafting_rules(args, draft, layout, limits)
+        # A step cannot be planned before the last one has said how many drafts to verify. Pipelines wait anyway.
+        depth = 1 if drafting.cuts_drafts and args.writes_replies and limits.stages == 1 else limits.depth
+        self.scheduler_config = replace(limits, drafting=drafting, depth=depth)
         self.recorder: GraphRecorder | None = None  # of the graphs, once they have passed their check
 
     def build(self, capture: Capture | None, vocabulary: Vocabulary | None) -> Executor:
@@ -232,15 +238,21 @@ class ExecutorBuilder:
 
     def _model_drafter(
         self, draft: DraftPlan, model: Draft, binder: CacheBinder, recorder: GraphRecorder | None, sampler: Sampler
-    ) -> ModelDrafter:
+    ) -> Drafter:
         context, drafting, table = draft.context, self.scheduler_config.drafting, binder.table
         caches = binder.bind_draft(context, first_layer=self.context.config.num_layers)
         runner = ModelRunner(model, table, caches, context.dispatcher, token_shift=drafting.reads_next_token)
-        if recorder is not None:
-            features = torch.empty((0, context.config.residual_size), dtype=self._dtype, device=table.device)
-            incoming = features if draft.config.reads_hidden else None
-            runner.capture(recorder, context.topology.dp, incoming, with_logits=False)
-        return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
+        features = torch.empty((0, context.config.residual_size), dtype=self._dtype, device=table.device)
+        if not isinstance(model, BlockDraft):
+            if recorder is not None:
+                incoming = features if draft.config.reads_hidden else None
+                runner.capture(recorder, context.topology.dp, incoming, with_logits=False)
+            return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
+        writer = ModelRunner(model, table, replace(caches, backends=[]), context.dispatcher)
+        if recorder is not None:  # it runs no prompts, and writes their cache in a few launches
+            for each, incoming in ((writer, features), (runner, None)):
+                each.capture(replace(recorder, piecewise_tokens=0), 1, incoming, with_logits=False)
+        return BlockDrafter(model, draft.config, writer, runner, sampler)
 
 
 def _shapes(args: ServerArgs, context: BuildContext, types: CacheTypes, draft: DraftPlan | None) -> str:

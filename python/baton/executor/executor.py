@@ -23,7 +23,7 @@ from baton.executor.nan_check import NanCheck
 from baton.executor.profiler import phase
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplerOutput
-from baton.executor.speculative import Drafter, ModelDrafter, StateRollback, Verified
+from baton.executor.speculative import Drafter, StateRollback, Verified
 from baton.parallel.groups import Pipe
 
 
@@ -54,7 +54,7 @@ class Executor:
 
     @property
     def runners(self) -> list[ModelRunner]:
-        return [self.target, self.drafter.runner] if isinstance(self.drafter, ModelDrafter) else [self.target]
+        return [self.target, *(self.drafter.runners if self.drafter else ())]
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], StepResult]:
@@ -203,4 +203,4 @@ _NOTHING_SAMPLED = SamplerOutput(lambda: StepResult([], []))
 
 def _by_span(drafts: Tensor, proposes: Indices) -> tuple[tuple[int, ...], ...]:
     proposed = iter(drafts.tolist())
-    return tuple(tuple(next(proposed)) if wanted else () for wanted in proposes)
+    return tuple(tuple(token for token in next(proposed) if token >= 0) if wanted else () for wanted in proposes)

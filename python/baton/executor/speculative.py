@@ -7,17 +7,13 @@ accepted. The next step verifies them, as part of its decode spans.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
-from msgspec import msgpack
 from torch import Tensor
 
-from baton.config.server_args import ServerArgs
-from baton.core.config import SchedulerConfig, SpeculativeConfig
-from baton.core.kv_cache.layout import CacheField, KVCacheLayout
+from baton.core.config import SpeculativeConfig
 from baton.core.plan import DpMetadata, Plan, Span
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
@@ -27,95 +23,14 @@ from baton.executor.kv_pool import LayerCaches
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Sampler
-from baton.layers.quantization.formats import on_load_configs
-from baton.models.context import BuildContext
 from baton.models.decoder.model import Decoder
-from baton.models.draft.base import Draft, DraftConfig, DraftKind
-from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
-from baton.models.draft.config import read_draft
-from baton.models.draft.loader import draft_digest
-from baton.models.expert_location import trivial_placement
-from baton.models.loader.digest import Terms, tensor_hashes
-from baton.models.loader.hashing import on_node, share_among
-from baton.models.mixers import CacheTypes, draft_fields
-from baton.models.parameters import Parameters
-from baton.models.sizing import check_topology
-from baton.parallel.groups import GroupCoordinator, Mesh
-from baton.parallel.moe.base import LocalDispatcher
-from baton.parallel.topology import ParallelRank, Topology
-from baton.utils.errors import StartupError
+from baton.models.draft.base import Draft, DraftConfig
+from baton.models.draft.blocks import BlockDraft
 
-_CATCH_UP_CHUNKS = 4  # so many take a small model about as long as one takes the target
+_LEAST_CHANCE = 0.1  # of being accepted, for a draft to be verified
 _NONE = -1
 _LONGEST_NGRAM = 4
 _NGRAM_LOOKBACK = 8192
-
-
-@dataclass(frozen=True)
-class DraftPlan:
-    """A draft model's config and placement, before it is loaded."""
-
-    config: DraftConfig
-    context: BuildContext
-    fields: tuple[CacheField, ...]
-    shares_experts: bool  # its own are spread over the ranks as the target's are
-
-
-def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
-    if args.speculative_algorithm in (None, "ngram"):
-        return None
-    path = args.speculative_draft_model_path
-    config = read_draft(
-        str(args.speculative_algorithm), Path(path) if path else None, target.config, folder, args.config_overrides()
-    )
-    own = target.parameters
-    quant = replace(
-        own.quant, quantizes=own.quant.name == args.quantization in on_load_configs() and not own.quant.others
-    )
-    parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
-    context = replace(target, config=config.config, parameters=parameters, expert_maps=None)
-    moe = config.config.moe if config.kind is DraftKind.NEXTN else None
-    if moe is not None:
-        if target.expert_maps is not None:  # the dispatcher that they share numbers slots
-            placement = trivial_placement(moe.experts, moe.experts + args.ep_num_redundant_experts)
-            context = replace(context, expert_maps=target.expert_maps.fixed(placement, moe.layers))
-        stage = replace(target.topology, pp=1, replicas=1)
-        context = replace(context, rank_info=ParallelRank(stage, target.rank_info.tp_rank))
-    elif _divides(config, target.shard.count):
-        rank_info = ParallelRank(Topology(tp=target.shard.count), target.shard.index)
-        context = replace(context, rank_info=rank_info, dispatcher=LocalDispatcher())
-    else:
-        context = replace(context, rank_info=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
-    hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
-    fields = draft_fields(target.config, config.config, context.shard, types, draft_digest(config, hashes))
-    return DraftPlan(config, context, fields, shares_experts=moe is not None)
-
-
-def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:
-    """Hashes a draft's tensors. Every stage needs that for its layout, and so before anything loads."""
-    node = on_node(mesh.rank_info, ranks_on_host)
-    own = hash_tensors(read_draft_checkpoint(draft), share_among(node, mesh.rank_info))
-    gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
-    return tensor_hashes(msgpack.decode(gathered[rank_info.rank], type=Terms) for rank_info in node)
-
-
-def _divides(draft: DraftConfig, ranks: int) -> bool:
-    try:
-        check_topology(draft.config, Topology(tp=ranks))
-    except StartupError:
-        return False  # it is small enough for each rank to hold whole
-    return True
-
-
-def drafting_rules(
-    args: ServerArgs, draft: DraftPlan | None, layout: KVCacheLayout, config: SchedulerConfig
-) -> SpeculativeConfig:
-    reads_hidden = draft is not None and draft.config.reads_hidden
-    # Behind a window there are no blocks to catch up in.
-    catches_up = draft is not None and not reads_hidden and layout.groups[0].window is None
-    is_adaptive = not args.disable_adaptive_speculation
-    catch_up_tokens = _CATCH_UP_CHUNKS * config.fallback_chunk_tokens
-    return SpeculativeConfig(args.max_drafts, is_adaptive, reads_hidden, catches_up, catch_up_tokens)
 
 
 @dataclass(frozen=True)
@@ -133,8 +48,13 @@ class Verified:
 class Drafter(Protocol):
     """Proposes draft tokens."""
 
+    runners: Sequence[ModelRunner]
+
     def propose(self, step: Verified) -> Tensor | None:
-        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too."""
+        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too.
+
+        In what it returns, those that are not worth verifying are negative.
+        """
 
 
 class NgramDrafter:
@@ -142,6 +62,7 @@ class NgramDrafter:
 
     def __init__(self, table: RequestTable) -> None:
         self._history = table.tokens
+        self.runners: Sequence[ModelRunner] = ()
 
     def propose(self, step: Verified) -> Tensor | None:
         if not len(step.proposing):
@@ -168,6 +89,7 @@ class ModelDrafter:
         """A draft `is_shared` if its experts are spread over attention groups, which must then run it together."""
         self._model = model
         self.runner = runner
+        self.runners: Sequence[ModelRunner] = (runner,)
         self._sampler = sampler
         self._shift = int(drafting.reads_next_token)
         self._may_skip = drafting.catches_up
@@ -222,6 +144,53 @@ class ModelDrafter:
                 done = self.runner.forward(moved, tokens, True, features if self._shift else None)
                 features = None if done is None else done.hidden
         return torch.stack(drafts, dim=1) if drafts else None
+
+
+class BlockDrafter:
+    """Drafts with DFlash or DSpark. One pass over a request's newest token and some masks gives all its drafts."""
+
+    def __init__(
+        self, model: BlockDraft, config: DraftConfig, writer: ModelRunner, runner: ModelRunner, sampler: Sampler
+    ) -> None:
+        """The `writer` makes the draft's cache entries for the target's tokens, and the `runner` runs blocks."""
+        assert config.config.blocks is not None
+        self._model, self._blocks, self._first = model, config.config.blocks, 1 - config.logit_shift
+        self._writer, self.runner, self._sampler = writer, runner, sampler
+        self.runners: Sequence[ModelRunner] = writer, runner
+        self._history = runner.table.tokens
+
+    def propose(self, step: Verified) -> Tensor | None:
+        if step.hidden is None:
+            return None
+        by_token = step.layout.split()
+        is_decode = len(by_token) == len(step.hidden)
+        self._writer.forward(by_token, (len(step.hidden),), is_decode, self._model.features_of(step.hidden))
+        if not len(step.proposing):
+            return None
+        rows, count, device = step.layout.rows[step.proposing], step.plan.proposes, self._history.device
+        owners = upload(device, rows)[0][:, None]
+        cells = step.latest[:, None] + torch.arange(max(self._blocks.size, 1 + count), device=device)
+        hidden = self._run_blocks(step, owners, cells[:, : self._blocks.size])[:, self._first :][:, :count]
+        logits, positions, chances = self._model.logits(hidden.flatten(0, 1)), cells[:, 1 : 1 + count], None
+        if (markov := self._model.markov) is None:
+            drafts = self._sampler.sampling_function(rows.repeat(count))(logits, positions.flatten()).view(-1, count)
+        else:
+            sample, by_depth = self._sampler.sampling_function(rows), positions.T.contiguous()
+            newest, logits = self._history[owners[:, 0], step.latest], logits.view(len(rows), count, -1)
+            drafts, chances = markov.draft(hidden, logits, newest, lambda scores, at: sample(scores, by_depth[at]))
+        self._history[owners, positions] = drafts = drafts.int()
+        return drafts if chances is None else drafts.masked_fill(chances.cumprod(1) < _LEAST_CHANCE, _NONE)
+
+    def _run_blocks(self, step: Verified, owners: Tensor, cells: Tensor) -> Tensor:
+        """Returns hidden states as [proposing spans, block, ...]. Only the device knows where each block begins."""
+        layout, chosen, size = step.layout, step.proposing, self._blocks.size
+        self._history[owners, cells[:, 1:]] = torch.full_like(cells[:, 1:], self._blocks.mask_token, dtype=torch.int32)
+        bounds, sizes = (layout.starts + layout.lengths)[chosen], np.full_like(chosen, size)
+        rows, firsts = layout.rows[chosen].repeat(size), layout.firsts[chosen].repeat(size)
+        blocks = BatchLayout.for_model(rows, positions_in_runs(bounds, sizes), np.ones_like(rows), firsts)
+        done = self.runner.forward(replace(blocks, exact_starts=cells.flatten()), (len(rows),), True, None)
+        assert done is not None
+        return done.hidden.view(len(chosen), size, -1)
 
 
 class StateRollback:

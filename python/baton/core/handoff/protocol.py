@@ -1,7 +1,7 @@
 """The hand-off protocol: the messages by which a decode worker gets a prompt's KV cache from a prefill worker.
 
-A hand-off is a prefix-cache hit on another worker. For a prompt of n tokens, prefill computes the cache of the first n
-- 1. Decode reads what it lacks, and runs the last token itself.
+A hand-off is a prefix-cache hit on another worker. Prefill computes the cache of all of a prompt but its last token, or
+with a diffusion model its last block. Decode reads what it lacks, and runs the rest itself.
 
     decode (KVReceiver)                          prefill (KVSender)
     reserves blocks for the prompt
@@ -57,6 +57,7 @@ class Want(Struct, frozen=True, tag=True):
     weights: Weights = Weights()  # decode's
     holders: Holders = ()
     is_migration: bool = False  # it wants a suspended stream's cache, or else nothing
+    tail: Count = 0  # the tokens that it has cut from the prompt's end, to compute them itself
 
 
 class Ask(Struct, frozen=True, tag=True):

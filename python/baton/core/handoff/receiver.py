@@ -209,6 +209,8 @@ class KVReceiver:
         """Lets a request wait for blocks, or first for its peer's pause to end."""
         peer, request = current.peer, current.request
         request.untrusted_peer = None if peer.is_trusted else peer.address
+        lacks_drafts = not (peer.shares_draft or request.is_migrating) and request.end > request.length
+        request.tail = min(request.prefix_length, self._config.drafting.tail_tokens) * lacks_drafts
         if peer.is_paused and self._draining:
             self._cancel(current, "the decode worker is shutting down")
             self._fall_back(request, current.room, Cause.REFUSED, "the prefill worker is paused")
@@ -234,11 +236,11 @@ class KVReceiver:
             self._scheduler.fetched(request)
             return
         current.offered, current.wanted_s = have, self._scheduler.now_s
-        prompt = request.tokens.between(0, request.length)
+        prompt = request.tokens.between(0, request.length - request.tail)
         source = request.source
         assert isinstance(source, Bootstrap)
         terms = current.peer_dp_rank, request.priority, self._scheduler.weights, source.holders, source.is_migration
-        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms))
+        self._send(current, Want(current.lease, current.room, prompt, request.salt, tuple(have), *terms, request.tail))
 
     def _read(self, current: _Incoming, offer: Offer) -> None:
         request, cache = current.request, self._cache

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from baton.core.config import prefix_of
 from baton.core.handoff.events import Cause, HandoffFailure, Outbox, Send, cause_of
 from baton.core.handoff.protocol import (
@@ -56,6 +58,7 @@ class KVSender:
         self._config, self._cache = scheduler.config, scheduler.cache
         self._outbox = outbox
         self.draining = False  # once set, only prompts that have an optimistic prefill are taken
+        self._tail = 0  # the latest Want's, and so probably the next one's
         self._outgoing: dict[Request, _Outgoing] = {}
         self._rooms: dict[int, _Outgoing] = {}  # the latest prompt in each room
         self._leases: dict[tuple[str, int], _Outgoing] = {}
@@ -91,6 +94,8 @@ class KVSender:
         return room in self._tombstones
 
     def start_optimistic(self, prefill: Prefill) -> None:
+        if self._tail:
+            prefill = replace(prefill, prompt=prefill.prompt[: max(1, len(prefill.prompt) - self._tail)])
         outgoing = self._rooms.get(prefill.room)
         if outgoing is None or not _holds_prompt(outgoing, prefill.prompt, prefill.cache_salt):
             if prefill.room in self._tombstones or (outgoing is not None and outgoing.lease is not None):
@@ -191,6 +196,7 @@ class KVSender:
             self._refuse(link, Cancel(want.lease, want.room, reason, is_mismatch=True))
             self._cancel(None, want.room)
             return
+        self._tail = self._tail if want.is_migration else want.tail
         outgoing = self._rooms.get(want.room)
         if outgoing is not None and (outgoing.lease or not _holds_prompt(outgoing, want.prompt, want.cache_salt)):
             outgoing = None

@@ -102,25 +102,24 @@ class KVCacheManager:
         return tuple(chain.from_iterable(holes if entry == HOLE else self.pool.blocks_of(entry) for entry in entries))
 
     def lookup(
-        self, namespace: Namespace, tokens: Tokens, *, fetches: bool, max_tokens: int | None = None
+        self, namespace: Namespace, tokens: Tokens, *, goal: int | None, max_tokens: int | None = None
     ) -> tuple[BlockTable, int]:
         """Takes references to the longest cached prefix of all tokens but the last, and gives its length.
 
-        A request that `fetches` the rest goes on from that last token, so it needs no window or state before it.
+        A request that fetches the rest goes on from its `goal`, so it needs no window or state before that.
         """
         size, limit = self.layout.page_size, len(tokens) - 1
-        entries, branch, undrafted = self.radix.match(
-            namespace, tokens, limit if max_tokens is None else max_tokens, limit if fetches else None
-        )
+        most = min(bound for bound in (limit, goal, max_tokens) if bound is not None)
+        entries, branch, undrafted = self.radix.match(namespace, tokens, most, goal)
         table, cached = BlockTable.of(entries, self.radix.generation), len(entries[0]) * size
         table.undrafted, table.hit_pages = undrafted, len(entries[0])
         table.likely_hits = cached, branch, limit - limit % size
-        if self._recurrent is not None and (cached == limit or not fetches):
+        if self._recurrent is not None and goal in (None, cached):
             table.borrowed[self._recurrent] = entries[self._recurrent][-1] if cached else HOLE
             if self._reuse_prefixes:
                 table.checkpoints = tuple(at for at in table.likely_hits if at > cached)
         self.pool.retain(table)
-        self.trim(table, limit if fetches else cached)
+        self.trim(table, cached if goal is None else goal)
         return table, cached
 
     def extend(self, table: BlockTable, position: int, end: int, spare_blocks: int = 0) -> bool:

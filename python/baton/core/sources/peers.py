@@ -77,9 +77,7 @@ class PeerSource:
     def read(self, prefetch: Prefetch, path: Sequence[TreeNode]) -> bool:
         assert isinstance(prefetch.origin, tuple)
         (host, port), request = prefetch.origin, prefetch.request
-        table, _ = self._cache.lookup(
-            prefetch.namespace, request.tokens, fetches=request.goal is not None, max_tokens=prefetch.start
-        )
+        table, _ = self._cache.lookup(prefetch.namespace, request.tokens, goal=request.goal, max_tokens=prefetch.start)
         peer = self._links.dial(host, port, is_direct=True)
         asked = self._asked[prefetch] = _Asked(prefetch, peer, next(self._numbers), request.goal, table)
         self._links.add_lease(peer, asked.number, asked)

@@ -148,7 +148,7 @@ class Prefetcher:
 
     def claim(self, request: Request) -> None:
         """Lets others wait for the prompt of a request that has been admitted."""
-        start, end = request.computed, request.prompt_end
+        start, end = request.computed, request.goal or request.prompt_end
         if self._config.reuse_prefixes and end - start >= max(self._page_size, self._config.min_shared_tokens):
             self._claims[request] = claim = Arrival(request, start, end)
             self._register(claim, self._key(_way_of(request), request, start))

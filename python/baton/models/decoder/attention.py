@@ -85,22 +85,31 @@ class GqaAttention(AttentionMixer):
         return 2 * config.hidden_size * (heads + config.num_kv_heads) * dim, 2 * heads * dim
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
-        pages = batch.pages[self._layer]
-        (keys, values), slots = pages.fields["kv"], batch.slots[pages.table]
         (qkv, residual), gate = self._project(x, residual), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
-        if self._spanning_norm is not None:
-            self._spanning_norm(qkv)
-        if self._gains is not None:
-            qkv.mul_(self._gains[0])
-        queries = self._kernels.rope_and_cache(
-            qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
-        )
+        queries, pages = self._rotate_and_cache(qkv, batch), batch.pages[self._layer]
+        keys, values = pages.fields["kv"]
         attended = batch.attend(pages.table, queries, keys, values, queries.shape[2], *self._sinks)
         if self._gains is not None:
             attended = attended.mul_(self._gains[1])
         return self._output(attended if gate is None else attended * gate.sigmoid(), residual)
+
+    def write_cache(self, normed: Tensor, batch: ForwardBatch) -> None:
+        """Writes the keys and values of inputs that need no norm, and attends to nothing."""
+        self._rotate_and_cache(self._qkv(normed), batch)
+
+    def _rotate_and_cache(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        """Returns the queries."""
+        pages = batch.pages[self._layer]
+        (keys, values), slots = pages.fields["kv"], batch.slots[pages.table]
+        if self._spanning_norm is not None:
+            self._spanning_norm(qkv)
+        if self._gains is not None:
+            qkv.mul_(self._gains[0])
+        return self._kernels.rope_and_cache(
+            qkv, batch.positions, self._rope, self._q_norm, self._k_norm, self._eps, keys, values, slots
+        )
 
 
 def _within(module: str, parts: list[WeightShard]) -> list[WeightShard]:

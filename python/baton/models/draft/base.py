@@ -1,9 +1,9 @@
 """The interface and the config of a draft model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -18,7 +18,19 @@ class DraftKind(Enum):
     EAGLE = auto()
     EAGLE3 = auto()
     NEXTN = auto()  # a multi-token-prediction layer
+    DFLASH = auto()  # it drafts a block in one pass
+    DSPARK = auto()  # likewise, and then corrects each token by the one before it
     STANDALONE = auto()
+
+
+@dataclass(frozen=True)
+class MarkovConfig:
+    """The settings of DSpark's Markov head and confidence head."""
+
+    rank: int
+    kind: Literal["vanilla", "gated", "rnn"]
+    has_confidence: bool
+    confidence_reads_token: bool
 
 
 @dataclass(frozen=True)
@@ -31,11 +43,23 @@ class DraftConfig:
     aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads, in place of the last hidden state
     head_vocab_size: int | None = None  # the tokens that an EAGLE3 head chooses among, if not all
     normed_residual: bool = False  # an EAGLE3 head's residual stream starts from its normalised features
+    markov: MarkovConfig | None = None
+    # A block begins with the newest token. With 1, each position gives the token after it, and with 0 its own.
+    logit_shift: int = 0
 
     @property
     def reads_hidden(self) -> bool:
-        """Whether its cache entry at a position comes from the target's hidden state there and the next token."""
+        """Whether its cache entry at a position comes from the target's hidden state there."""
         return self.kind is not DraftKind.STANDALONE
+
+    @property
+    def reads_next_token(self) -> bool:
+        return self.reads_hidden and self.config.blocks is None
+
+    def for_drafts(self, count: int) -> "DraftConfig":
+        """Sizes its block, if it has one."""
+        blocks = self.config.blocks and replace(self.config.blocks, size=count + 1 - self.logit_shift)
+        return replace(self, config=replace(self.config, blocks=blocks))
 
 
 class Draft(Protocol):

@@ -11,6 +11,7 @@ import msgspec
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.config import read_config, read_quant_config
 from baton.models.draft.base import DraftConfig, DraftKind
+from baton.models.draft.block_config import read_block_draft, read_block_keys
 from baton.models.draft.checkpoint import draft_tensors
 from baton.models.families import (
     deepseek_v3,
@@ -31,6 +32,7 @@ from baton.utils.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_BLOCK_KINDS = DraftKind.DFLASH, DraftKind.DSPARK
 _MAX_PADDING = 1024  # vocabularies that differ by more are of different tokenizers
 _EAGLE_RENAMES = ((r"^(model\.)?midlayer\.", "model.layers.0."), (r"^fc\.", "model.fc."))
 
@@ -196,13 +198,14 @@ def read_draft(
 ) -> DraftConfig:
     """Reads any kind of draft. `overrides` are the target's, so they reach only a layer of its own checkpoint."""
     asked = DraftKind[algorithm.upper()]
-    if draft_folder is None or (asked is not DraftKind.STANDALONE and draft_folder.samefile(target_folder)):
+    is_own = asked not in (DraftKind.STANDALONE, *_BLOCK_KINDS)
+    if draft_folder is None or (is_own and draft_folder.samefile(target_folder)):
         return read_own_nextn(ConfigFile(target_folder / "config.json", overrides), target)
     file, names = ConfigFile(draft_folder / "config.json", {}), _tensor_names(draft_folder)
-    kind = _identify(asked, file, names)
-    if kind is not asked:
-        logger.info("%s is a draft for %s, and runs as one", draft_folder, kind.name)
-    match kind:
+    match _identify(asked, file, names):
+        case DraftKind.DFLASH | DraftKind.DSPARK:
+            draft = read_block_draft(file, names, target)
+            _check_width(file, draft.config.hidden_size, target)
         case DraftKind.EAGLE:
             draft = read_eagle(file, names, target)
         case DraftKind.EAGLE3:
@@ -211,6 +214,8 @@ def read_draft(
             draft = read_exported_nextn(file, target)
         case DraftKind.STANDALONE:
             draft = _read_standalone(draft_folder)
+    if draft.kind is not asked:
+        logger.info("%s is a draft for %s, and runs as one", draft_folder, draft.kind.name)
     if abs(draft.config.vocab_size - target.vocab_size) > _MAX_PADDING:
         raise StartupError(
             f"The draft {draft_folder} has {draft.config.vocab_size} tokens, and the model {target.vocab_size}; "
@@ -228,6 +233,10 @@ def _tensor_names(folder: Path) -> Collection[str]:
 
 def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> DraftKind:
     """People give EAGLE for every kind of head, and the first EAGLE3 heads call themselves plain Llamas."""
+    if asked in _BLOCK_KINDS:
+        return asked
+    if (keys_of_block := read_block_keys(file)).mask_token_id is not None and keys_of_block.target_layer_ids:
+        raise StartupError(f"{file.path.parent} drafts blocks; use --speculative-algorithm DFLASH or DSPARK.")
     if any(name in ("fc.weight", "model.fc.weight") for name in names):
         return DraftKind.EAGLE3 if any(".hidden_norm." in name for name in names) else DraftKind.EAGLE
     if not names:
@@ -247,6 +256,8 @@ def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> Dra
 
 def _read_standalone(folder: Path) -> DraftConfig:
     config = read_config(folder)
+    if config.blocks is not None:
+        raise StartupError(f"The draft {folder} is a diffusion model; choose one that writes its tokens in order.")
     if config.has_recurrent_layers:
         raise StartupError(
             f"The draft {folder} has recurrent layers, which a draft cannot have; "

@@ -14,6 +14,7 @@ from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
+from baton.models.draft.blocks import BlockDraft
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
 from baton.models.draft.models import (
     DraftVocabulary,
@@ -96,6 +97,7 @@ def _head_tokens(draft: DraftConfig, count: int, parameters: Parameters, target_
 def draft_digest(draft: DraftConfig, hashes: Mapping[str, int]) -> str:
     """A digest that is equal for drafts that write the same KV cache, whatever their paths and tensor names."""
     shape = replace(draft.config, architecture="", renames=(), extras=(), eos_token_ids=(), sampling_defaults={})
+    shape = replace(shape, blocks=None)
     described = draft.kind.name, draft.aux_layers, draft.head_vocab_size, draft.normed_residual, shape
     return hashlib.sha256(repr((*described, weights_digest(hashes))).encode()).hexdigest()[:32]
 
@@ -119,6 +121,8 @@ def build_draft(draft: DraftConfig, context: BuildContext, target_context: Build
     # Heads are trained on the target's bare matrix, without the scale that Gemma and Granite apply.
     embed = _own_embedding(context, target_context) or (target.embedding or _load_embedding(target_context)).unscaled
     vocabulary = DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
+    if draft.config.blocks is not None:
+        return BlockDraft(context, vocabulary, draft, target_context.config)
     if draft.kind is DraftKind.EAGLE3:
         return Eagle3(context, vocabulary, draft, target_context.config)
     if draft.kind is DraftKind.EAGLE:

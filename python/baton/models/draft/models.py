@@ -75,10 +75,16 @@ class _DraftHead(ABC):
             layer.run_idle(token_counts)
 
 
-def _fc(context: BuildContext, inputs: int) -> LinearLayer:
+def input_projection(context: BuildContext, inputs: int) -> LinearLayer:
     """The head's input projection. Every rank has all of it, which is cheaper than a collective."""
     parameters, rows = context.parameters, shard_of(_FC, context.config.hidden_size)
     return parameters.linear(inputs, [rows], bias=f"{_FC}.bias" in parameters.stored, quantizable=False)
+
+
+def auxiliary_states(hidden: Tensor, target: ModelConfig) -> Tensor:
+    """Those that lie beside the target's hidden states. Of several residual streams it takes the mean."""
+    aux, shape = hidden[:, target.hidden_size :], (-1, target.streams, target.hidden_size)
+    return aux if target.streams == 1 else torch.unflatten(aux, 1, shape).mean(2).flatten(1)
 
 
 class Eagle(_DraftHead):
@@ -86,7 +92,7 @@ class Eagle(_DraftHead):
 
     def __init__(self, context: BuildContext, vocabulary: DraftVocabulary) -> None:
         super().__init__(context, vocabulary, context.config.hidden_size)
-        self._fc = _fc(context, 2 * context.config.hidden_size)
+        self._fc = input_projection(context, 2 * context.config.hidden_size)
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat((embedded, features), dim=1))
@@ -100,18 +106,15 @@ class Eagle3(_DraftHead):
         self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target: ModelConfig
     ) -> None:
         super().__init__(context, vocabulary, 2 * context.config.hidden_size)
-        self._fc = _fc(context, len(draft.aux_layers) * target.hidden_size)
+        self._fc = input_projection(context, len(draft.aux_layers) * target.hidden_size)
         self._token_norm = Norm(context, f"{_FIRST}.input_layernorm")
         self._feature_norm = Norm(context, f"{_FIRST}.hidden_norm")
         self._norm = Norm(context, _NORM)
-        self._width, self._streams = target.hidden_size, target.streams
+        self._target = target
         self._normed_residual = draft.normed_residual
 
     def features_of(self, hidden: Tensor) -> Tensor:
-        aux = hidden[:, self._width :]
-        return self._fc(
-            aux if self._streams == 1 else torch.unflatten(aux, 1, (-1, self._streams, self._width)).mean(2).flatten(1)
-        )
+        return self._fc(auxiliary_states(hidden, self._target))
 
     def _join(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._feature_norm(features)[0]
@@ -127,7 +130,7 @@ class NextN(_DraftHead):
 
     def __init__(self, context: BuildContext, vocabulary: DraftVocabulary) -> None:
         super().__init__(context, vocabulary, context.config.hidden_size)
-        self._fc = _fc(context, 2 * context.config.hidden_size)
+        self._fc = input_projection(context, 2 * context.config.hidden_size)
         self._token_norm = Norm(context, "model.enorm")
         self._feature_norm = Norm(context, "model.hnorm")
         self._input_norm = Norm(context, f"{_FIRST}.input_layernorm")
