@@ -16,6 +16,7 @@ _PROMPT_TOKENS, _NEW_TOKENS = 1024, 256
 _GRAMMAR_BATCH, _GRAMMAR_PROMPT_TOKENS = 64, 128
 _REPEATS = 3
 _HEAD_TOKENS = 32_000  # as in the published EAGLE3 heads
+_BLOCK_DRAFT_LAYERS = 5  # as in the published DFlash drafts
 _STRING_TOKENS = 8
 _FLAGS = "--load-format", "dummy", "--context-length", 2048
 _FIELDS = {
@@ -40,7 +41,12 @@ async def run(rig: Rig, shape: str) -> Json:
         steps = {"plain": await _best(worker, single)}
         grammar_rows = await _grammar_rows(rig, worker, vocab_size, quote)
     head = _write_head(rig.folder / "head", config)
-    for name, flags in (("verify, ngram", drafting("NGRAM")), ("verify and draft, eagle3", drafting("EAGLE3", head))):
+    block = _write_block_draft(rig.folder / "block", config)
+    for name, flags in (
+        ("verify, ngram", drafting("NGRAM")),
+        ("verify and draft, eagle3", drafting("EAGLE3", head)),
+        ("verify and draft, dflash", drafting("DFLASH", block)),
+    ):
         async with rig.worker(model, *_FLAGS, *flags, FIXED) as worker:
             steps[name] = await _best(worker, single)
     step_rows = [
@@ -98,6 +104,12 @@ def _write_head(folder: Path, config: Json) -> Path:
     layers = config["num_hidden_layers"]
     own = {"num_hidden_layers": 1, "draft_vocab_size": min(_HEAD_TOKENS, config["vocab_size"])}
     return _write_config(folder, config | own | {"eagle_aux_hidden_state_layer_ids": [1, layers // 2, layers - 1]})
+
+
+def _write_block_draft(folder: Path, config: Json) -> Path:
+    read = list(range(min(_BLOCK_DRAFT_LAYERS, config["num_hidden_layers"])))
+    own = {"num_hidden_layers": len(read), "target_layer_ids": read, "block_size": 4, "mask_token_id": 0}
+    return _write_config(folder, config | own)
 
 
 def _write_config(folder: Path, config: Json) -> Path:

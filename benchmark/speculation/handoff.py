@@ -1,4 +1,4 @@
-"""The acceptance that a draft head loses if only the decode worker has it, and so drafts from the hand-off on."""
+"""The acceptance that a draft head loses if only the decode worker has it, and so sees only a prompt's tail."""
 
 import asyncio
 import itertools
@@ -16,8 +16,8 @@ from benchmark.common.processes import HOST
 from benchmark.speculation.prompts import PROMPTS
 from benchmark.speculation.rig import FIXED, Rig, WorkerClient, drafting, sampling
 
-_REPLY_TOKENS = (32, 256)
-_PROMPT_WORDS = 64
+_REPLY_TOKENS = 64
+_PROMPT_WORDS = 64, 160, 256, 1024
 _DAMPING = 0.004
 _FLAGS = "--max-total-tokens", 16_384, "--disaggregation-transfer-backend", "tcp", "--disaggregation-mode"
 _ROOMS = itertools.count(1)
@@ -26,20 +26,26 @@ _ROOMS = itertools.count(1)
 async def run(rig: Rig, published: tuple[Path, Path] | None) -> Json:
     """Takes a model and its head, or else makes a pair."""
     model, head = published or _write_pair(rig.folder)
-    texts, with_head = _long_prompts() if published else _random_prompts(), [*drafting("EAGLE", head), FIXED]
-    rows = []
-    async with rig.worker(model, *_FLAGS, "decode", *with_head) as decode:
-        for sides, flags in (("both sides", with_head), ("decode only", [])):
-            port = next(rig.ports)
-            async with rig.worker(
-                model, *_FLAGS, "prefill", "--disaggregation-bootstrap-port", port, *flags
-            ) as prefill:
-                for tokens in map(rig.scaled, _REPLY_TOKENS):
-                    await decode.flush_cache()
-                    measured = await decode.measure(_hand_off(prefill, port, decode, texts, tokens))
-                    rows.append({"head_on": sides, "reply_tokens": tokens, "accept_length": measured.accept_length})
-        if (await decode.server.metrics())["baton:handoff_fallbacks_total"]:
-            raise RuntimeError("A hand-off failed, so the decode worker computed a prompt and its draft cache itself.")
+    sets = [_long_prompts()] if published else [_random_prompts(words) for words in _PROMPT_WORDS]
+    with_head, no_tail = [*drafting("EAGLE", head), FIXED], ["--speculative-draft-tail-tokens", 0]
+    rows: list[Json] = []
+    for sides, prefill_flags, decode_flags in (
+        ("both sides", with_head, []),
+        ("decode only", [], []),
+        ("decode only, no tail", [], no_tail),
+    ):
+        port = next(rig.ports)
+        async with (
+            rig.worker(model, *_FLAGS, "prefill", "--disaggregation-bootstrap-port", port, *prefill_flags) as prefill,
+            rig.worker(model, *_FLAGS, "decode", *with_head, *decode_flags) as decode,
+        ):
+            for number, texts in enumerate(sets):
+                measured = await decode.measure(_hand_off(prefill, port, decode, texts, rig.scaled(_REPLY_TOKENS)))
+                tokens, length = measured.results[0]["meta_info"]["prompt_tokens"], measured.accept_length
+                rows.append({"head_on": sides, "prompt_tokens": tokens, "accept_length": length})
+                rows[-1]["of_both_sides"] = length / rows[number]["accept_length"]
+            if (await decode.server.metrics())["baton:handoff_fallbacks_total"]:
+                raise RuntimeError("A hand-off failed, so the decode worker computed a whole prompt itself.")
     which = head.name if published else "A made-up head that knows the prompt only through its own cache, a worst case"
     print_table(f"{which}: tokens for each verification of 3 drafts", rows)
     return {"rows": rows}
@@ -57,9 +63,9 @@ def _long_prompts() -> list[str]:
     return ["\n\n".join(PROMPTS[start:] + PROMPTS[:start]) for start in range(len(PROMPTS))]
 
 
-def _random_prompts() -> list[str]:
-    generator, words = random.Random(0), range(SHAPES["tiny"]["vocab_size"])
-    return [" ".join(f"w{word}" for word in generator.sample(words, _PROMPT_WORDS)) for _ in PROMPTS]
+def _random_prompts(count: int) -> list[str]:
+    generator, words = random.Random(count), range(SHAPES["tiny"]["vocab_size"])
+    return [" ".join(f"w{word}" for word in generator.sample(words, count)) for _ in PROMPTS]
 
 
 def _write_pair(folder: Path) -> tuple[Path, Path]:

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from baton.core.messages import SamplingParams, Submit
+from support.block_drafts import trained_pair
 from support.drafts import Pair, build_eagle, good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
@@ -80,31 +81,68 @@ def test_a_head_on_both_sides_is_accepted_as_on_one_server(
         assert reported == pytest.approx(1 + accepted / verifications)
 
 
-def plain_counts_from_the_hand_off(pair, prompts):
+def plain_counts_from_the_hand_off(pair, prompts, tail):
     """The same for a plain head that has no entries for what was handed off."""
     oracle, verifications, accepted = oracle_for(pair.target), 0, 0
     for prompt in prompts:
         reply = oracle.greedy(prompt, 1)
         while not set(reply) & set(STOPS):
-            drafts = plain_head(pair).drafts(prompt + reply, 3, first=len(prompt) - 1)
+            drafts = plain_head(pair).drafts(prompt + reply, 3, first=max(0, len(prompt) - 1 - tail))
             chosen = oracle.logits(prompt + reply, [*drafts, 0]).argmax(-1).tolist()
             kept = next((n for n, draft in enumerate(drafts) if draft != chosen[n]), len(drafts))
             reply, verifications, accepted = reply + chosen[: kept + 1], verifications + 1, accepted + kept
     return verifications, accepted
 
 
-def test_a_head_on_decode_alone_drafts_from_the_hand_off_point_on(checkpoint, tmp_path):
+@pytest.mark.parametrize("tail", [0, 4, 128])
+def test_a_head_on_decode_alone_drafts_from_the_prompts_tail_on(checkpoint, tmp_path, tail):
     pair = good_pair("eagle", checkpoint(), tmp_path)
     other = Pair("eagle", pair.target, build_eagle(pair.target, tmp_path / "other"))
     # This head needs most of its context, so it is right only once a reply has outgrown its prompt.
-    prompts = [random_prompt(length) for length in (2, 3, 5, 6, 7, 130)]
-    expected = plain_counts_from_the_hand_off(pair, prompts)
+    prompts = [random_prompt(length) for length in (2, 3, 5, 6, 7, 140, 131)]
+    expected = plain_counts_from_the_hand_off(pair, prompts, tail)
     assert expected[1] >= 10
     prefills = Worker(pair.target, "prefill"), Worker(pair.target, "prefill", **other.flags)
-    with running(Worker(pair.target, "decode", **pair.flags, **FIXED), *prefills, timeout_s=600) as (decode, *_):
+    decode = Worker(pair.target, "decode", speculative_draft_tail_tokens=tail, **pair.flags, **FIXED)
+    with running(decode, *prefills, timeout_s=600):
         for prefill in prefills:
             assert decode.post("/flush_cache?timeout=5").ok
+            before = decode.metric("baton:handoff_tokens_total")
             assert serve(prefill, decode, pair.target, prompts) == expected
+            moved = decode.metric("baton:handoff_tokens_total") - before
+            assert moved == sum(max(0, len(prompt) - 1 - tail) for prompt in prompts)
+
+
+def test_prefill_leaves_out_the_tail_even_before_decode_has_asked(checkpoint, tmp_path):
+    """A recurrent state that had passed the tail would be of no use, and the whole prompt would be computed again."""
+    pair = good_pair("nextn", checkpoint("qwen3_5_moe"), tmp_path)
+    decode = Worker(pair.target, "decode", speculative_draft_tail_tokens=8, **pair.flags)
+    with running(Worker(pair.target, "prefill"), decode, timeout_s=600) as (prefill, _):
+        serve(prefill, decode, pair.target, [random_prompt(20)])
+        before, body = prefill.computed_tokens(), greedy(prompt := random_prompt(60), 9) | prefill.address(next(ROOMS))
+        prefill.generate(body)
+        oracle_for(pair.target).check_result(prompt, decode.generate(body), 9)
+        assert prefill.computed_tokens() - before == 60 - 1 - 8 and decode.fallbacks() == 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "prefill_flags", "decode_flags"),
+    [("dflash", {"pp_size": 2, "page_size": 6}, {"tp_size": 2}), ("dspark", {"tp_size": 2}, {"pp_size": 2})],
+)
+def test_a_block_draft_on_both_sides_is_accepted_as_on_one_server(
+    checkpoint, tmp_path, algorithm, prefill_flags, decode_flags
+):
+    pair = trained_pair(algorithm, checkpoint(), tmp_path)
+    flags = pair.flags | FIXED | {"chunked_prefill_size": 16}
+    prefill, decode = (
+        Worker(pair.target, "prefill", **flags | prefill_flags),
+        Worker(pair.target, "decode", **flags | decode_flags),
+    )
+    with running(prefill, decode, timeout_s=600):
+        verifications, accepted = serve(prefill, decode, pair.target)
+        assert decode.metric("baton:handoff_tokens_total") > 130
+    assert (verifications, accepted) == pytest.approx(counts_on_one_server(pair), abs=5)  # which the limit may cut
+    assert accepted > verifications
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_whichever_side_has_the_draft(checkpoint):

@@ -25,7 +25,18 @@ def test_the_tiny_run_reports_every_part(tmp_path):
         assert speeds["standalone, fixed", batch]["accept_length"] >= 3.5  # it drafts for itself, up to the last token
         assert (speeds["useless draft, adaptive", batch]["accept_length"] or 1) < 1.5
 
-    lengths = {(row["head_on"], row["reply_tokens"]): row["accept_length"] for row in results["handoff"]["rows"]}
-    assert all(lengths["both sides", tokens] > 0.5 + lengths["decode only", tokens] for tokens in (8, 64))
-    assert [row["step"] for row in results["costs"]["steps"]] == ["plain", "verify, ngram", "verify and draft, eagle3"]
+    kept = {(row["head_on"], row["prompt_tokens"]): row["of_both_sides"] for row in results["handoff"]["rows"]}
+    assert all(kept["decode only", tokens] > 0.2 + kept["decode only, no tail", tokens] for tokens in (64, 160))
+    steps = ["plain", "verify, ngram", "verify and draft, eagle3", "verify and draft, dflash"]
+    assert [row["step"] for row in results["costs"]["steps"]] == steps
     assert [row["output"] for row in results["costs"]["grammar"]] == ["free", "json schema"]
+
+
+@pytest.mark.stage("integration")
+def test_the_diffusion_benchmark_counts_the_passes(tmp_path):
+    options = "--shape", "tiny", "--blocks", "4", "--batches", "1", "--device", "cpu", "--json", tmp_path / "out.json"
+    subprocess.run([sys.executable, "-m", "benchmark.diffusion", *options], cwd=ROOT, check=True)
+    (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
+    passes = {row["decoding"]: row["passes_per_token"] for row in run["tokens"]}
+    assert passes == pytest.approx({"plain": 1, "most passes": 5 / 4, "fewest passes": 2 / 4}, abs=0.07)
+    assert len(run["steps"]) == 3

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.core import plan_builder, scheduler
+from baton.core.config import SpeculativeConfig
 from baton.core.coordinator import Coordinator
 from baton.core.data_parallel import DataParallelController
 from baton.core.engine_core import EngineCore
@@ -40,6 +41,7 @@ MOVING_STATE_SEEDS = [
     for seed in range(1000)
     if (drawn := draw_scenario(Random(seed))).migration_rate and drawn.draft and any(g.recurrent for g in drawn.groups)
 ]
+BLOCK_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).block_tokens > 1]
 WRONG_OUTPUT = "the output differs from the oracle"
 STRAY_WRITE = "which its writer no longer holds|which is published"
 
@@ -324,6 +326,19 @@ def suspended_state_lags_its_drafts(with_drafts):
     return bug
 
 
+def last_refinement_counts_as_computed(end_pass):
+    def bug(self, request, span, block):
+        if (tokens := end_pass(self, request, span, block)) and request.room is None:
+            request.computed = request.scheduled = span.end
+        return tokens
+
+    return bug
+
+
+def block_draft_pins_only_its_drafts(reach):
+    return lambda self, drafts: drafts
+
+
 TIER_BUGS = [
     (hash_ignores_the_salt, radix_cache, "root_hash", WRONG_OUTPUT),
     (hash_ignores_the_weights, radix_cache, "root_hash", WRONG_OUTPUT),
@@ -341,6 +356,8 @@ TIER_BUGS = [
 BUGS = [
     *TIER_BUGS,
     (suspended_state_lags_its_drafts, plan_builder, "_with_drafts", WRONG_OUTPUT),
+    (last_refinement_counts_as_computed, Scheduler, "_end_pass", WRONG_OUTPUT),
+    (block_draft_pins_only_its_drafts, SpeculativeConfig, "reach", f"{STRAY_WRITE}|a write to a hole"),
     (cache_outlives_its_weights, EngineCore, "change_weights", WRONG_OUTPUT),
     (want_ignores_the_weights, KVSender, "_want", WRONG_OUTPUT),
     (scored_prompt_takes_a_prefix_hit, KVCacheManager, "lookup", WRONG_OUTPUT),
@@ -376,6 +393,7 @@ SHOWN_BY_FEW_SEEDS = {
     prefix_hits_ignore_the_next_token,
     want_ignores_the_weights,
     schedulers_choose_their_own_drafts,
+    block_draft_pins_only_its_drafts,
     suspended_state_lags_its_drafts,
     *(plant for plant, *_ in TIER_BUGS if plant not in (copy_is_published_before_it_lands, lender_ignores_the_weights)),
 }
@@ -394,6 +412,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
         monkeypatch.setattr(audit, "check_drained", lambda node, now: None)  # likewise, the tangled tree
     seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
     seeds = MOVING_STATE_SEEDS if plant is suspended_state_lags_its_drafts else seeds
+    seeds = BLOCK_SEEDS if plant is last_refinement_counts_as_computed else seeds
     assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
 
 

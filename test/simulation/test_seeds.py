@@ -53,6 +53,8 @@ PATHS = [
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
     *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
     *("prompt scored", "weights changed mid-reply", "fallback: mismatch", "cancel: the decode worker has paused"),
+    *(f"block: {what}{where}" for what in ("refined", "committed") for where in ("", " in a pipeline")),
+    *("block: beside a prompt", "migrated: blocks", "block draft", "hand-off without a tail"),
     "prompt taken from another row",
     *(f"hit: {source}, {kind}" for source in ("host", "storage", "peer") for kind in KINDS),
     *(f"prefetch from {source}: {end}" for source in ("storage", "peer") for end in ("miss", "slow", "unreachable")),

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 import torch
+import yaml
 
 from support.checkpoints import VOCAB_SIZE, build_checkpoint
 from support.oracle import oracle_for
@@ -36,6 +37,14 @@ class Rule(NamedTuple):
     edit_threshold: float | None = None
     max_post_edit_steps: int = 16
     penalty_lambda: float = 0.0
+
+
+def with_rule(folder, rule, **more):
+    is_joint = rule.edit_threshold is not None
+    (path := folder / "rule.yaml").write_text(
+        yaml.dump((rule._asdict() if is_joint else {"threshold": rule[0]}) | more)
+    )
+    return {"dllm_algorithm": "JointThreshold" if is_joint else "LowConfidence", "dllm_algorithm_config": str(path)}
 
 
 class Diffusion(NamedTuple):

@@ -41,7 +41,7 @@ class JointThreshold(LowConfidence, frozen=True, forbid_unknown_fields=True):
         return self.edit_threshold, self.max_post_edit_steps, self.penalty_lambda
 
 
-ALGORITHMS = {kind.__name__: kind for kind in (LowConfidence, JointThreshold)}
+ALGORITHMS = {kind.__name__.lower(): kind for kind in (LowConfidence, JointThreshold)}
 
 
 def read_algorithm(name: str | None, path: str | None) -> LowConfidence:

@@ -64,7 +64,7 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     json_model_override_args: str = flag("{}", _MODEL)
     """a JSON object that overrides fields of the model's config.json"""
     dllm_algorithm: str | None = flag(None, _MODEL, choices=tuple(ALGORITHMS))
-    """how a diffusion model fills in a block; LowConfidence if unset"""
+    """how a diffusion model fills in a block; lowconfidence if unset"""
     dllm_algorithm_config: str | None = flag(None, _MODEL)
     """a YAML file with that algorithm's thresholds, and the block size"""
 
@@ -281,8 +281,9 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     """minimum number of steps between two status lines in the log"""
 
     def __post_init__(self) -> None:
-        if isinstance(self.speculative_algorithm, str):  # SGLang spells these in capitals
-            object.__setattr__(self, "speculative_algorithm", self.speculative_algorithm.lower())
+        for name in ("speculative_algorithm", "dllm_algorithm"):
+            if isinstance(value := getattr(self, name), str):  # SGLang spells these with capitals
+                object.__setattr__(self, name, value.lower())
         check_fields(self)
         object.__setattr__(self, "host", bare_host(self.host))
         readers: list[Callable[[], object]] = [

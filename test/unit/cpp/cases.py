@@ -102,7 +102,7 @@ def _attention(draw, most_queries):
 
 def prefill_attention(build, draw):
     pages, starts, options = _attention(draw, 110)
-    return *pages, starts, *options
+    return *pages, starts, *options, 1 if options[1] else draw.choice([1, 1, 4, 7, 200])
 
 
 def decode_attention(build, draw):

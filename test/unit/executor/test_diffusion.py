@@ -2,24 +2,15 @@
 
 import pytest
 import torch
-import yaml
 
 from baton.core.messages import FinishReason, SamplingParams, Submit
 from baton.core.plan import SpanKind
 from baton.core.tokens import packed_bias
 from baton.executor.sampler import noise_key
 from baton_kernel.sample.reference import sample
-from support.diffusion import DIFFUSION_FAMILIES, MASK, Rule
+from support.diffusion import DIFFUSION_FAMILIES, MASK, Rule, with_rule
 from support.inline import InlineEngine
 from support.oracle import random_prompt
-
-
-def with_rule(folder, rule, **more):
-    is_joint = rule.edit_threshold is not None
-    (path := folder / "rule.yaml").write_text(
-        yaml.dump((rule._asdict() if is_joint else {"threshold": rule[0]}) | more)
-    )
-    return {"dllm_algorithm": "JointThreshold" if is_joint else "LowConfidence", "dllm_algorithm_config": str(path)}
 
 
 def check(engine, model, prompts, new_tokens=11, rule=Rule()):  # noqa: B008

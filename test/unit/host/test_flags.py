@@ -140,7 +140,7 @@ REFUSED = {
     "--device xpu": "NVIDIA",
     "--speculative-eagle-topk 0": "at least 1",
     "--disaggregation-transfer-backend ascend": "no such transport",
-    "--speculative-algorithm DSPARK": "'dspark': Baton has no such drafter",
+    "--speculative-algorithm DFLY": "'dfly': Baton has no such drafter",
     "--dcp-size 4": "--dcp-size 4 is not supported: Baton has no context parallelism",
     "--enable-waterfill": "on the rank that has the token",
     "--ep-dispatch-algorithm fake": "always takes the experts that the router chose",

@@ -82,7 +82,7 @@ def test_a_dry_run_reports_all_problems_at_once_each_on_its_line(problems, monke
 @pytest.mark.parametrize(
     "line",
     [
-        "--speculative-algorithm DSPARK --speculative-draft-model-path d",
+        "--speculative-algorithm DFLY --speculative-draft-model-path d",
         "--tensor-parallel-size many --ep 4 --attn-dp-size 2 --nnodes 2 --dist-init-addr a:1",
         "--hicache-storage-backend nixl --hicache-ratio 3 --hicache-storage-backend-extra-config '{\"a\": 1}'",
     ],

@@ -153,6 +153,15 @@ def test_a_window(fused, target, firsts):
     target.assert_close(fused.decode_attention(*decode), REFERENCE.decode_attention(*decode))
 
 
+@pytest.mark.parametrize("block", [4, 12, 96])
+def test_tokens_of_a_block_see_each_other(fused, target, block):
+    q, paged = target.randn(96 + block, 6, 16), paged_sequences(target, [2 * block, 192], 2, 12, 16)
+    inputs = q, *paged, target.indices([0, block, 96 + block]), 0.3
+    target.assert_close(
+        fused.prefill_attention(*inputs, block=block), REFERENCE.prefill_attention(*inputs, block=block)
+    )
+
+
 def test_a_page_past_32_bit_offsets_is_written_and_read(fused, target):
     # Only the pages in use are touched, so on a CPU the KV pool takes no memory.
     block_elements = 2 * 3 * 2 * 16 * 64

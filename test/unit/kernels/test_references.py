@@ -99,6 +99,11 @@ def test_attention_matches_torch():
     torch.testing.assert_close(REFERENCE.prefill_attention(q[13:], *paged, torch.tensor([0, 7]), 0.3), expected[13:])
     torch.testing.assert_close(REFERENCE.decode_attention(q[19:], *paged, 0.3), expected[19:])
 
+    sees = torch.arange(20)[:, None] // 4 >= torch.arange(20) // 4
+    expected = scaled_dot_product_attention(q.transpose(0, 1), k, v, sees, scale=0.3, enable_gqa=True).transpose(0, 1)
+    by_blocks = REFERENCE.prefill_attention(q[12:], *paged, torch.tensor([0, 8]), 0.3, block=4)
+    torch.testing.assert_close(by_blocks, expected[12:])
+
 
 def test_references_load_without_triton():
     script = "import sys; sys.modules['triton'] = None; import baton_kernel; baton_kernel.load_kernels('torch')"
