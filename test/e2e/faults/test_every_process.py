@@ -55,7 +55,7 @@ def test_the_grammar_checker_is_replaced_and_no_stream_notices(scene):
     stream = scene.same_later(worker, random_prompt(9), 2000)
     wait_until(lambda: worker.load()["num_running_reqs"])
     checker.kill()
-    wait_until(lambda: checker not in worker.family())
+    wait_until(lambda: checker not in worker.family() and checker.num_threads() == 1)  # or it cannot be reaped yet
     assert spell(worker, "two") == "two" and worker.health() == 200
     stream.result()
 

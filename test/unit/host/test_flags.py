@@ -147,7 +147,7 @@ REFUSED = {
     "--enable-fp32-lm-head": "no fp32 head",
     "--speculative-accept-threshold-single 0.9": "lossy",
     "--ssl-certfile f": "TLS",
-    "--model-type diffusion": "no diffusion models",
+    "--model-type diffusion": "no models that make images",
     "--attention-data-parallel-size 0": "--attn-dp-size must be at least 1",
     "--context-length 8K": "invalid int value: '8K'",
     """--cuda-graph-config '{"verify": {}}'""": "unknown field `verify`",

@@ -143,5 +143,5 @@ def test_a_layer_that_cannot_move_holds_up_no_other_and_is_told_of_once(caplog):
     args = ServerArgs(model_path="m", tp_size=2, ep_size=2, eplb_rebalance_layers_per_chunk=9)
     balancer = ExpertBalancer(args, dict.fromkeys(range(2), (0, 1, 2, 3)), 2, on_ranks)
     for _ in range(2):
-        asyncio.run(balancer._rebalance(np.array([[9, 9, 1, 1]] * 2), loop=None))
+        asyncio.run(balancer._rebalance(np.array([[9, 9, 1, 1]] * 2), broker=None))
     assert moved == [1] and caplog.text.count("stay where they are") == 1
