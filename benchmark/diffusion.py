@@ -41,7 +41,8 @@ async def run(rig: Rig, shape: str, block: int, batches: list[int], tokens: int)
         SHAPES[shape]["vocab_size"],
     )
     prompts = [random_prompt(generator, _CONTEXT_TOKENS + tokens + 1, vocab_size) for _ in range(max(batches))]
-    rows, steps = [], {}
+    rows: list[Json] = []
+    steps: dict[str, float] = {}
 
     async def decode(name: str, config: Json, *flags: object) -> None:
         async with rig.worker(model, *_FLAGS, "--json-model-override-args", json.dumps(config), *flags) as worker:

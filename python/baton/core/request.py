@@ -31,6 +31,9 @@ class Stage(Enum):
     DONE = auto()
 
 
+WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
+
+
 class Role(Enum):
     """Where a request's KV cache comes from, and where it goes."""
 

@@ -22,7 +22,7 @@ loop costs what has changed, and not what waits.
 
 - `_preempt_for_rows` gives the ready requests rows, if need be those of requests with a lower priority.
 - `_grow` gives each running request blocks for its next token. If they are short, it preempts the least urgent.
-- `_admit` reserves blocks for waiting requests, all of a prompt's or none, and leaves headroom for those that run.
+- `Admission` reserves blocks for waiting requests, all of a prompt's or none, and leaves headroom for those that run.
   The `Prefetcher` may first hold a request back, so that it finds more of its prefix in the cache.
 
 Plans overlap: the next is built while the last is in flight, so `scheduled` runs ahead of `computed`. A request cannot
@@ -34,17 +34,16 @@ stage or made progress, and `KVSender` and `KVReceiver` act on those.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain, count, islice, zip_longest
 from operator import attrgetter
 
 from msgspec.structs import replace
 
+from baton.core.admission import Admission
 from baton.core.config import SHEDDING_TOKENS, SchedulerConfig, cost_of_prompts, prefill_cost
 from baton.core.kv_cache.layout import KVCacheLayout
-from baton.core.kv_cache.manager import BlockTable, KVCacheManager
+from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.tier_calls import TierCalls
 from baton.core.messages import (
     Activity,
@@ -53,52 +52,21 @@ from baton.core.messages import (
     Finish,
     FinishReason,
     Output,
-    PromptReport,
     Submit,
     Weights,
 )
 from baton.core.plan import Plan, Span, SpanKind, StepResult
 from baton.core.plan_builder import PlanBuilder, SharedRows, schedule_tokens
 from baton.core.queues import RequestQueue, Totals, WaitingQueue
-from baton.core.request import PRECEDENCE, Request, Role, Stage
+from baton.core.request import PRECEDENCE, WAITING_HOLDERS, Request, Role, Stage
 from baton.core.sources.prefetcher import Prefetcher
 from baton.core.tokens import Tokens
 
 EMPTY_HANDED = Stage.NEW, Stage.QUEUED, Stage.PREFETCHING
-WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
 NON_FINITE = "The model's output is not finite (NaN or infinity); if it overflows in float16, use --dtype bfloat16."
 _BEFORE_ALL = -(1 << 62)  # a stream that is moving has had its wait, and its client sees every moment of another
 _COMPUTED_ON_ARRIVAL = Role.LOCAL, Role.SEND, Role.OPTIMISTIC
 _NO_ANSWER = (), b"", None, None, None
-
-
-@dataclass
-class _Rivals:
-    """Sums over the running requests with which a waiting request of some urgency competes."""
-
-    urgency: tuple[bool, int]
-    rows: int = 0
-    lack_blocks: bool = False
-    backlog: int = 0  # in prompt tokens
-    setup_tokens: int = 0
-    equals: list[tuple[int, int]] = field(default_factory=list)  # the arrival and backlog of the equally urgent
-
-    def fill_a_step(self, request: Request, chunk_tokens: int) -> bool:
-        """Whether a step's prompt tokens all go to those before it. Later ones may have been admitted first."""
-        later = (tokens for arrival, tokens in self.equals if arrival > request.arrival)
-        return self.backlog >= chunk_tokens and self.backlog - sum(later) >= chunk_tokens
-
-    def add(self, request: Request, has_windows: bool) -> None:
-        is_optimistic, rank = self.urgency
-        if request.role is Role.OPTIMISTIC and not is_optimistic:
-            return
-        self.rows += 1
-        self.lack_blocks |= has_windows and request.lacks_prompt_blocks
-        if -request.priority <= rank:
-            if (tokens := request.schedulable_length - request.scheduled) > request.block_tokens:
-                self.backlog += tokens
-                self.equals += [(request.arrival, tokens)] * (request.urgency == self.urgency)
-            self.setup_tokens += 0 if request.input_length else request.setup_tokens
 
 
 class Scheduler:
@@ -139,9 +107,7 @@ class Scheduler:
         self._counted: dict[Request, Totals] = {}  # each one's part of the totals
         self._shared_rows = SharedRows()
         self._arrivals = count()
-        # Sums over the running requests. They are kept while a turn admits, which would otherwise be quadratic.
-        self._rivals: _Rivals | None = None
-        self._running_headroom: int | None = None
+        self._admission = Admission(self)
 
     @property
     def weights(self) -> Weights:
@@ -360,25 +326,25 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Gives out rows and blocks for the next step. Returns False if that must wait for a step in flight."""
         # Admission may make more requests ready, and no event might come to give them rows.
-        while self._preempt_for_rows() and self._grow() and self._admit():
+        while self._preempt_for_rows() and self._grow() and self._admission.admit():
             if not (self.ready and self.free_rows):
                 return True
         return False
 
     def _preempt_for_rows(self) -> bool:
         self.assign_rows()
-        while self.ready and (victim := self._row_for(self.ready[0])):
+        while self.ready and (victim := self.row_for(self.ready[0])):
             if not self.preempt(victim):
                 return False
             self.assign_rows()
         return True
 
-    def _row_for(self, request: Request) -> Request | None:
+    def row_for(self, request: Request) -> Request | None:
         """The running request that this one may preempt for its row."""
         last = next((r for r in reversed(self.running) if r.is_preemptible), None)
-        return last if last is not None and self._outranks(request, last) else None
+        return last if last is not None and self.outranks(request, last) else None
 
-    def _outranks(self, request: Request, other: Request) -> bool:
+    def outranks(self, request: Request, other: Request) -> bool:
         return request.role is not Role.OPTIMISTIC and request.priority - other.priority > self.config.preempts_above
 
     def _grow(self) -> bool:
@@ -399,7 +365,7 @@ class Scheduler:
                     break  # it sits this step out
                 if not self.preempt(victim):
                     return False
-            self._stretch(request)
+            self.stretch(request)
         return True
 
     def _victim_of(self, needy: Request) -> Request | None:
@@ -422,7 +388,7 @@ class Scheduler:
         last = self.last_holder()
         return last if last is not None and last.role is Role.OPTIMISTIC else None
 
-    def _stretch(self, request: Request) -> None:
+    def stretch(self, request: Request) -> None:
         """Gives a running request the blocks that it could do without: for a whole chunk, or for its drafts."""
         if request.stage is not Stage.RUNNING:
             return
@@ -430,7 +396,8 @@ class Scheduler:
         if request.lacks_prompt_blocks:
             end = min(request.schedulable_length, request.scheduled + self.config.chunk_tokens)
             self.cache.stretch(table, end, self.headroom_blocks())
-        elif (drafting := self.config.drafting).max_drafts and request.schedulable_length < request.end:
+        drafting = self.config.drafting
+        if drafting.max_drafts and request.schedulable_length < request.end and not request.lacks_prompt_blocks:
             end = request.schedulable_length + request.drafts + drafting.reach(drafting.max_drafts)
             end = min(end, self.config.context_length)
             if (
@@ -439,198 +406,6 @@ class Scheduler:
                 and table.allocated_length < end
             ):
                 self.cache.stretch(table, end, 0)
-
-    # Admission
-
-    def _admit(self) -> bool:
-        """Admits waiting requests in order of precedence. Only short ones pass a request for which there is no room.
-
-        Requests wait in one queue if they are computed here, and in one for each peer if they are fetched. Only the
-        first and the shortest of a queue are ever looked at, and one that did not fit is not looked up again until it
-        might.
-        """
-        self._rivals = self._running_headroom = None
-        while queues := self._open_queues():
-            first = min((queue[0] for queue in queues), key=PRECEDENCE)
-            if self._reserve(first):
-                continue
-            if victim := self._gives_way_to(first):
-                self._rivals = self._running_headroom = None
-                if not self.preempt(victim):
-                    return False
-            elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
-                break
-        self.cache.host.write_back()
-        return True
-
-    def _open_queues(self) -> list[WaitingQueue]:
-        """The queues whose first request waits for nothing but room."""
-        incoming = [queue for queue in self.queued_receives.values() if not queue.is_closed]
-        if incoming and self.ready:  # rows are short, so no peer is behind the others
-            incoming = [min(incoming, key=lambda queue: queue[0].precedence)]
-        queues = [queue for queue in incoming if self._may_fetch(queue[0])]
-        if self.queued and self._may_compute(self.queued[0]):
-            queues.append(self.queued)
-        return queues
-
-    def _may_compute(self, request: Request) -> bool:
-        """Whether a prompt could run in the next step. Admitted no sooner, it finds the prefixes of those before it."""
-        if self.ready and not self._outranks(request, self.ready[0]):
-            return False
-        if self.prefetching and self.fetch_budget <= 0:
-            return False
-        if len(self.prefetching) >= self.config.max_prefetches and request.urgency >= self.prefetching[-1].urgency:
-            return False
-        if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
-            rivals = self._rivals = _Rivals(request.urgency)
-            for other in self.running:
-                rivals.add(other, self.cache.has_windows)
-        if rivals.lack_blocks or (rivals.rows == self.config.max_running and not self._row_for(request)):
-            return False
-        return (
-            not rivals.fill_a_step(request, self.config.chunk_tokens) and rivals.setup_tokens < self.config.setup_tokens
-        )
-
-    def _may_fetch(self, request: Request) -> bool:
-        if self.fetch_budget <= 0:
-            return False
-        # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
-        if self.queued and self.queued[0].precedence < request.precedence and (self.ready or not self.free_rows):
-            return False
-        if any(r.table.allocated_length <= r.scheduled for r in self._lacking_blocks(self.running)):
-            return False
-        if request.is_migrating or all(self._outranks(request, q[0]) for q in (self.fetching, self.ready) if q):
-            return True
-        own = self.fetching_from.get(request.peer, Totals())
-        if own.requests >= self.config.max_fetches:
-            return False
-        blocks, limit = self.cache.blocks_for(request.length), self.config.fetch_share * self.cache.pool.capacity
-        if self.totals[Stage.FETCHING].blocks + self.totals[Stage.READY].blocks + blocks <= limit:
-            return True
-        # A slow peer may hold the whole budget. Each of the others still gets its even part of it, or one prompt.
-        return not self.ready and (not own.requests or own.blocks + blocks <= limit / len(self.fetching_from))
-
-    def _has_place(self, request: Request) -> bool:
-        """Whether a row is free. Only one prompt at a time may lack blocks, so two never wait for each other's."""
-        if request.role is Role.RECEIVE:
-            return True
-        return bool(self.free_rows) and not self._lacking_blocks(self.running)
-
-    def _lacking_blocks(self, running: Iterable[Request]) -> list[Request]:
-        return [r for r in running if r.lacks_prompt_blocks] if self.cache.has_windows else []
-
-    def _spare_blocks(self, request: Request) -> int:
-        """A stream that has left its worker would stand still, so it may take the headroom of others."""
-        if request.is_migrating:
-            return self.cache.pool.available - self.prefetcher.reserved_blocks
-        return self.cache.pool.available - self._turn_headroom_blocks()
-
-    def _turn_headroom_blocks(self) -> int:
-        if self._running_headroom is None:
-            self._running_headroom = sum(map(self.headroom_of, self.running))
-        return self._running_headroom + self.waiting_headroom_blocks
-
-    def _gives_way_to(self, request: Request) -> Request | None:
-        """The request to preempt for a waiting one. Lower priorities go only if together they hold what it lacks."""
-        if request.role is Role.OPTIMISTIC or self.cache.host.is_offloading or (last := self.last_holder()) is None:
-            return None
-        if last.role is Role.OPTIMISTIC:
-            return last
-        if not self._outranks(request, last):
-            return None
-        held = sum(self.blocks_of(r) for r in self.running if self._outranks(request, r))
-        if self.ready and self._outranks(request, self.ready[0]):
-            held += self.totals[Stage.READY].blocks + self.totals[Stage.READY].headroom_blocks
-        if not request.needs_blocks:  # it has lacked a row so far
-            self._give_up(request, *self._look_up(request)[:2])
-        if self._spare_blocks(request) + held < request.needs_blocks:
-            return None
-        return last if self._has_place(request) else self._row_for(request)
-
-    def _may_be_passed(self, blocked: Request) -> bool:
-        """Whether a blocked request waits for some that came before it, so that those which pass cannot starve it."""
-        holders = self.holding_queues
-        if not self._has_place(blocked) or all(r.has_overtaken for queue in holders for r in islice(queue, 1)):
-            return False
-        overtaking = sum(self.blocks_of(r) for r in self.running if r.has_overtaken)
-        overtaking += sum(self.totals[stage].overtaking_blocks for stage in WAITING_HOLDERS)
-        return self._spare_blocks(blocked) + overtaking < blocked.needs_blocks
-
-    def _pass(self, request: Request, blocked: Request) -> bool:
-        if request is blocked or request.urgency != blocked.urgency:
-            return False
-        return (request.role is not Role.RECEIVE or self._may_fetch(request)) and self._reserve(request, overtakes=True)
-
-    def _reserve(self, request: Request, overtakes: bool = False) -> bool:
-        """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
-        cache, fetches = self.cache, request.role is Role.RECEIVE
-        if not self._has_place(request):
-            return False
-        # It needs fewer blocks than last time only by those that it can now share with others.
-        if self._spare_blocks(request) + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
-            return False
-        table, cached, revived = self._look_up(request)
-        position = request.goal or cached
-        needed = cache.blocks_to_extend(table, position, request.schedulable_length)
-        path = partial(cache.radix.path, request.namespace, request.tokens, request.hit_limit)
-        if needed > self._spare_blocks(request) or not cache.host.write_back(
-            needed + self.prefetcher.reserved_blocks, path
-        ):
-            self._give_up(request, table, cached)
-            return False
-        request.needs_blocks = 0
-        request.account(Activity.WAIT_FOR_BLOCKS if fetches else Activity.QUEUE, self.now_s)
-        if self.prefetcher.holds_back(request, cached, needed + self.headroom_of(request)):
-            cache.pool.release(table)
-            self.fetch_budget -= request.length  # it has been looked up, and no step bounds that
-            self.move(request, Stage.PREFETCHING)
-            return True
-        if request.role is Role.PRECOPY:
-            cache.pool.release(table)
-            self.finish(request, FinishReason.MOVED)
-            return True
-        cache.extend(table, position, request.schedulable_length)
-        cache.shared_blocks += revived
-        request.table, request.computed, request.scheduled = table, cached, cached
-        request.has_overtaken = overtakes
-        if request.report is None:
-            request.report = PromptReport(request.hits(cached), self.now_s - request.arrived_s)
-            self.counters.count_hits(request.report.hits)
-        self.prefetcher.claim(request)
-        self.move(request, Stage.FETCHING if fetches else Stage.READY)
-        if fetches:
-            self.fetch_budget -= request.length
-        else:
-            self._begin_prefill(request)
-        return True
-
-    def _look_up(self, request: Request) -> tuple[BlockTable, int, int]:
-        """Takes a request's cached prefix. Returns its table, its length, and how many of its blocks were evictable."""
-        available = self.cache.pool.available
-        table, cached = self.cache.lookup(
-            request.namespace, request.tokens, goal=request.goal, max_tokens=request.unscored
-        )
-        return table, cached, available - self.cache.pool.available
-
-    def _give_up(self, request: Request, table: BlockTable, cached: int) -> None:
-        """Releases a prefix that was looked up in vain, and remembers how many blocks the request needs."""
-        cache, available = self.cache, self.cache.pool.available
-        added = cache.blocks_to_extend(table, request.goal or cached, request.schedulable_length)
-        cache.pool.release(table)
-        # Not what the look-up took: that may include pages which a copy to the host tier holds for a moment.
-        request.needs_blocks, request.shared_blocks = cache.pool.available - available + added, cache.shared_blocks
-
-    def _begin_prefill(self, request: Request) -> None:
-        is_alone = len(self.ready) == 1
-        self.assign_rows()
-        self.advance(request, request.computed)
-        self._stretch(request)
-        if not is_alone:
-            self._rivals = self._running_headroom = None
-        elif request.stage is Stage.RUNNING:
-            self._running_headroom = (self._running_headroom or 0) + self.headroom_of(request)
-            if self._rivals is not None:
-                self._rivals.add(request, self.cache.has_windows)
 
     # Progress
 

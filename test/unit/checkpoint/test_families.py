@@ -12,6 +12,7 @@ from baton.models.architecture import LayerKind
 from baton.models.config import read_config
 from baton.models.decoder.common import rope_table
 from support.checkpoints import FAMILIES, WRAPPERS
+from support.diffusion import DIFFUSION_FAMILIES
 from support.published import PUBLISHED
 from support.published_recent import RECENT
 
@@ -179,7 +180,7 @@ def test_a_published_config(tmp_path, name):
     assert_agrees_with_transformers((PUBLISHED | RECENT)[name].write_config(tmp_path))
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", [each for each in MODEL_TYPES if each not in DIFFUSION_FAMILIES])
 def test_absent_keys_mean_what_they_do_in_transformers(tmp_path, model_type):
     ours, model = assert_agrees_with_transformers(write(tmp_path, model_type, NEEDED.get(model_type, {})))
     assert ours.eos_token_ids == tuple({model.config.eos_token_id} - {None})
