@@ -330,7 +330,7 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         if self.enable_pd_role_switch and self.is_embedding:
             yield "An embedding worker has no role to switch; leave out --enable-pd-role-switch."
         algorithm, has_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
-        if algorithm in ("eagle3", "dflash", "dspark", "standalone") and not has_model:
+        if algorithm in ("eagle3", "dflash", "standalone") and not has_model:
             yield f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path."
         if algorithm in (None, "ngram") and has_model:
             yield "--speculative-draft-model-path needs a --speculative-algorithm that uses a model."

@@ -83,7 +83,7 @@ class ExecutorBuilder:
     def __init__(
         self, args: ServerArgs, config: ModelConfig, folder: Path, mesh: Mesh, selector: Selector, hasher: Hasher
     ) -> None:
-        self._args = args = with_trained_drafts(args)
+        self._args = args = with_trained_drafts(args, folder)
         self._mesh, self._selector, self._platform = mesh, selector, selector.platform
         rank_info, platform, is_dummy = mesh.rank_info, selector.platform, args.load_format == "dummy"
         self._dtype = dtype = _choose_dtype(args, config, platform.device)
@@ -123,7 +123,7 @@ class ExecutorBuilder:
             self._target = load_model(context, None if is_dummy else folder, hasher)
             if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
-        limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh, self._hisparse)
+        limits, self._piecewise_tokens = _divide_memory(args, context, layout, mesh, self._hisparse, draft)
         drafting = drafting_rules(args, draft, layout, limits)
         # A step cannot be planned before the last one has said how many drafts to verify. Pipelines wait anyway.
         depth = 1 if drafting.cuts_drafts and args.writes_replies and limits.stages == 1 else limits.depth
@@ -242,16 +242,17 @@ class ExecutorBuilder:
         context, drafting, table = draft.context, self.scheduler_config.drafting, binder.table
         caches = binder.bind_draft(context, first_layer=self.context.config.num_layers)
         runner = ModelRunner(model, table, caches, context.dispatcher, token_shift=drafting.reads_next_token)
-        features = torch.empty((0, context.config.residual_size), dtype=self._dtype, device=table.device)
+        width = context.config.hidden_size if isinstance(model, BlockDraft) else context.config.residual_size
+        features = torch.empty((0, width), dtype=self._dtype, device=table.device)
         if not isinstance(model, BlockDraft):
             if recorder is not None:
                 incoming = features if draft.config.reads_hidden else None
                 runner.capture(recorder, context.topology.dp, incoming, with_logits=False)
-            return ModelDrafter(model, runner, sampler, drafting, draft.shares_experts)
-        writer = ModelRunner(model, table, replace(caches, backends=[]), context.dispatcher)
+            return ModelDrafter(model, runner, sampler, drafting, draft.config.shares_experts)
+        writer = ModelRunner(model, table, replace(caches, backends=[]), LocalDispatcher())  # it runs no experts
         if recorder is not None:  # it runs no prompts, and writes their cache in a few launches
-            for each, incoming in ((writer, features), (runner, None)):
-                each.capture(replace(recorder, piecewise_tokens=0), 1, incoming, with_logits=False)
+            for each, dp_groups, incoming in ((writer, 1, features), (runner, context.topology.dp, None)):
+                each.capture(replace(recorder, piecewise_tokens=0), dp_groups, incoming, with_logits=False)
         return BlockDrafter(model, draft.config, writer, runner, sampler)
 
 
@@ -332,7 +333,12 @@ def _cache_types(args: ServerArgs, dtype: torch.dtype) -> CacheTypes:
 
 
 def _divide_memory(
-    args: ServerArgs, context: BuildContext, layout: KVCacheLayout, mesh: Mesh, hisparse: Placement | None = None
+    args: ServerArgs,
+    context: BuildContext,
+    layout: KVCacheLayout,
+    mesh: Mesh,
+    hisparse: Placement | None = None,
+    draft: DraftPlan | None = None,
 ) -> tuple[SchedulerConfig, int]:
     """Returns the scheduler's limits, and the most tokens in a piecewise graph. All ranks get the same."""
     config, device, topology = context.config, context.parameters.device, mesh.topology
@@ -348,11 +354,13 @@ def _divide_memory(
     context_length = layout.longest_request(blocks, context.context_length)
     if context_length < context.context_length and args.max_total_tokens is None:
         logger.warning("The cache limits a request to %d tokens; --mem-fraction-static raises that", context_length)
+    # Every running request's block goes through the dispatcher at once, be it the model's or its draft's.
+    block = (draft.config.config if draft and draft.config.shares_experts else config).block_tokens
     limits = SchedulerConfig(
         capacity_blocks=blocks,
         vocab_size=config.vocab_size,
         context_length=context_length,
-        max_running=min(rows, step_tokens // config.block_tokens) if step_tokens else rows,
+        max_running=min(rows, step_tokens // block) if step_tokens else rows,
         chunk_tokens=chunk,
         depth=topology.pp + (not args.disable_overlap_schedule),
         stages=topology.pp,

@@ -11,13 +11,12 @@ from baton.core.config import SchedulerConfig, SpeculativeConfig
 from baton.core.kv_cache.layout import CacheField, KVCacheLayout
 from baton.layers.quantization.formats import on_load_configs
 from baton.models.context import BuildContext
-from baton.models.draft.base import DraftConfig, DraftKind
+from baton.models.draft.base import DraftConfig
 from baton.models.draft.block_config import read_block_keys
 from baton.models.draft.checkpoint import hash_tensors, read_draft_checkpoint
-from baton.models.draft.config import read_draft
+from baton.models.draft.config import draft_file, read_draft
 from baton.models.draft.loader import draft_digest
 from baton.models.expert_location import trivial_placement
-from baton.models.hf_config import ConfigFile
 from baton.models.loader.digest import Terms, tensor_hashes
 from baton.models.loader.hashing import on_node, share_among
 from baton.models.mixers import CacheTypes, draft_fields
@@ -38,23 +37,25 @@ class DraftPlan:
     config: DraftConfig
     context: BuildContext
     fields: tuple[CacheField, ...]
-    shares_experts: bool  # its own are spread over the ranks as the target's are
 
 
-def with_trained_drafts(args: ServerArgs) -> ServerArgs:
+def _draft_folder(args: ServerArgs) -> Path | None:
+    return Path(args.speculative_draft_model_path) if args.speculative_draft_model_path else None
+
+
+def with_trained_drafts(args: ServerArgs, folder: Path) -> ServerArgs:
     """Gives a block draft as many drafts as it was trained for, unless a flag says how many."""
     if not args.drafts_blocks or args.speculative_num_draft_tokens or args.speculative_dspark_block_size:
         return args
-    keys = read_block_keys(ConfigFile(Path(str(args.speculative_draft_model_path), "config.json"), {}))
+    keys = read_block_keys(draft_file(_draft_folder(args), folder, args.config_overrides()))
     return replace(args, speculative_num_draft_tokens=1 + max(1, keys.drafts))
 
 
 def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: CacheTypes, mesh: Mesh) -> DraftPlan | None:
     if args.speculative_algorithm in (None, "ngram"):
         return None
-    path = args.speculative_draft_model_path
     config = read_draft(
-        str(args.speculative_algorithm), Path(path) if path else None, target.config, folder, args.config_overrides()
+        str(args.speculative_algorithm), _draft_folder(args), target.config, folder, args.config_overrides()
     ).for_drafts(args.max_drafts)
     own = target.parameters
     quant = replace(
@@ -62,8 +63,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
     )
     parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
     context = replace(target, config=config.config, parameters=parameters, expert_maps=None)
-    moe = config.config.moe if config.kind is DraftKind.NEXTN else None
-    if moe is not None:
+    if config.shares_experts and (moe := config.config.moe) is not None:
         if target.expert_maps is not None:  # the dispatcher that they share numbers slots
             placement = trivial_placement(moe.experts, moe.experts + args.ep_num_redundant_experts)
             context = replace(context, expert_maps=target.expert_maps.fixed(placement, moe.layers))
@@ -76,7 +76,7 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         context = replace(context, rank_info=ParallelRank(), group=GroupCoordinator(), dispatcher=LocalDispatcher())
     hashes = {} if args.load_format == "dummy" else _hashes(config, mesh, len(args.local_ranks), own.device)
     fields = draft_fields(target.config, config.config, context.shard, types, draft_digest(config, hashes))
-    return DraftPlan(config, context, fields, shares_experts=moe is not None)
+    return DraftPlan(config, context, fields)
 
 
 def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.device) -> dict[str, int]:

@@ -157,15 +157,15 @@ class BlockDrafter:
         self._model, self._blocks, self._first = model, config.config.blocks, 1 - config.logit_shift
         self._writer, self.runner, self._sampler = writer, runner, sampler
         self.runners: Sequence[ModelRunner] = writer, runner
-        self._history = runner.table.tokens
+        self._history, self._is_shared = runner.table.tokens, config.shares_experts
 
     def propose(self, step: Verified) -> Tensor | None:
-        if step.hidden is None:
-            return None
-        by_token = step.layout.split()
-        is_decode = len(by_token) == len(step.hidden)
-        self._writer.forward(by_token, (len(step.hidden),), is_decode, self._model.features_of(step.hidden))
+        if step.hidden is not None:
+            by_token = step.layout.split()
+            is_decode = len(by_token) == len(step.hidden)
+            self._writer.forward(by_token, (len(step.hidden),), is_decode, self._model.features_of(step.hidden))
         if not len(step.proposing):
+            self.runner.forward(BatchLayout.of(()), self._block_tokens(step), True, None)  # others may need its experts
             return None
         rows, count, device = step.layout.rows[step.proposing], step.plan.proposes, self._history.device
         owners = upload(device, rows)[0][:, None]
@@ -181,6 +181,11 @@ class BlockDrafter:
         self._history[owners, positions] = drafts = drafts.int()
         return drafts if chances is None else drafts.masked_fill(chances.cumprod(1) < _LEAST_CHANCE, _NONE)
 
+    def _block_tokens(self, step: Verified) -> tuple[int, ...]:
+        """For each attention group that runs the blocks together with this one."""
+        spans = step.dp_metadata.proposing if self._is_shared else (len(step.proposing),)
+        return tuple(count * self._blocks.size for count in spans)
+
     def _run_blocks(self, step: Verified, owners: Tensor, cells: Tensor) -> Tensor:
         """Returns hidden states as [proposing spans, block, ...]. Only the device knows where each block begins."""
         layout, chosen, size = step.layout, step.proposing, self._blocks.size
@@ -188,7 +193,7 @@ class BlockDrafter:
         bounds, sizes = (layout.starts + layout.lengths)[chosen], np.full_like(chosen, size)
         rows, firsts = layout.rows[chosen].repeat(size), layout.firsts[chosen].repeat(size)
         blocks = BatchLayout.for_model(rows, positions_in_runs(bounds, sizes), np.ones_like(rows), firsts)
-        done = self.runner.forward(replace(blocks, exact_starts=cells.flatten()), (len(rows),), True, None)
+        done = self.runner.forward(replace(blocks, exact_starts=cells.flatten()), self._block_tokens(step), True, None)
         assert done is not None
         return done.hidden.view(len(chosen), size, -1)
 

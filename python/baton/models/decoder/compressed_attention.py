@@ -38,6 +38,19 @@ def _compression_of(config: ModelConfig) -> CompressionConfig:
     return config.compression
 
 
+def _visible_span(config: ModelConfig, places: Places) -> tuple[Places, int | None]:
+    """The last position that each token sees, and how many up to there.
+
+    A block draft runs whole blocks, end to end. Each token sees all of its own, and a whole window before that.
+    """
+    if config.blocks is None or config.sliding_window is None:
+        return places, config.sliding_window
+    count, size = len(places.positions), config.blocks.size
+    tokens = torch.arange(count, device=places.positions.device)
+    lasts = (tokens + ~tokens % size).clamp(max=count - 1)  # a graph's padding need not be whole blocks
+    return places._replace(positions=places.positions.index_select(0, lasts)), config.sliding_window + size
+
+
 class _Compressor:
     """Pools each group of a layer's tokens into one key of the field `name`."""
 
@@ -112,7 +125,8 @@ class CompressedAttention(AttentionMixer):
     def cache_fields(config: ModelConfig, shard: Shard, types: CacheTypes) -> tuple[FieldSpec, ...]:
         ratios, indexer, dim = _compression_of(config).ratios, indexer_of(config), config.head_dim
         recent = FieldSpec("recent", types.pages, range(1), (dim,), row_elements=dim, window=config.sliding_window)
-        fields = [replace(recent, is_sparse=True)]
+        # A hot buffer would keep a block's keys after `write_cache` has replaced them.
+        fields = [replace(recent, is_sparse=config.blocks is None)]
         unindexed = tuple(layer for layer, ratio in enumerate(ratios) if ratio and layer not in indexer.layers)
         kinds = ("csa", dim, indexer.layers), ("hca", dim, unindexed), ("index", indexer.dim, indexer.layers)
         for name, width, layers in kinds:
@@ -157,13 +171,22 @@ class CompressedAttention(AttentionMixer):
         reduced = [layer(by_group[:, number])[0] for number, layer in enumerate(self._groups)]
         return self._output(torch.cat(reduced, dim=1) if len(reduced) > 1 else reduced[0], residual)
 
+    def write_cache(self, normed: Tensor, batch: ForwardBatch) -> None:
+        """Writes the window's keys of inputs that need no norm, and attends to nothing."""
+        assert batch.step.places is not None and self._compressor is None
+        key = self._down(normed)[0][:, -self._shape[1] :]
+        self._write_recent(key, batch.step.places, batch.pages[self._layer].paged)
+
+    def _write_recent(self, key: Tensor, places: Places, fields: _Fields) -> None:
+        self._kernels.rotate_heads(key[:, None], places, self._rope, self._key_norm, fields["recent"])
+
     def _attend(
         self, places: Places, fields: _Fields, hot: _HotBuffers, up: Tensor, key: Tensor, to_pool: Tensor | None = None
     ) -> Tensor:
         config, rotate, (heads, dim) = self._config, self._kernels.rotate_heads, self._shape
-        rotate(key[:, None], places, self._rope, self._key_norm, fields["recent"])
-        recent = KeySet(fields["recent"], window=config.sliding_window)
-        recent = swapped_in(self._kernels, recent, places, hot.get("recent"))
+        self._write_recent(key, places, fields)
+        ends, window = _visible_span(config, places)
+        recent = swapped_in(self._kernels, KeySet(fields["recent"], window=window), ends, hot.get("recent"))
         compressed = None if to_pool is None else self._compress(places, fields, hot, up[:, heads * dim :], to_pool)
         queries = rotate(
             torch.unflatten(up[:, : heads * dim], 1, self._shape),
@@ -173,7 +196,7 @@ class CompressedAttention(AttentionMixer):
             None,
         )
         attended = self._kernels.sparse_attention(
-            queries, None, places, config.attention_scale, self._sinks, recent, compressed
+            queries, None, ends, config.attention_scale, self._sinks, recent, compressed
         )
         # The values are rotated too, being the keys. Turning the result back leaves it relative to the query.
         return rotate(attended, places, self._rope._replace(is_inverse=True), None, None)

@@ -56,6 +56,11 @@ class DraftConfig:
     def reads_next_token(self) -> bool:
         return self.reads_hidden and self.config.blocks is None
 
+    @property
+    def shares_experts(self) -> bool:
+        """Whether it has experts like the target's, which are then spread over the ranks as those are."""
+        return self.config.moe is not None and self.kind is not DraftKind.STANDALONE
+
     def for_drafts(self, count: int) -> "DraftConfig":
         """Sizes its block, if it has one."""
         blocks = self.config.blocks and replace(self.config.blocks, size=count + 1 - self.logit_shift)

@@ -11,7 +11,9 @@ from baton.models.config import ModelConfig
 from baton.models.context import BuildContext
 from baton.models.decoder.attention import GqaAttention
 from baton.models.decoder.common import Norm
-from baton.models.decoder.model import Layer, rope_tables
+from baton.models.decoder.compressed_attention import CompressedAttention
+from baton.models.decoder.hyper_connections import StreamMixer
+from baton.models.decoder.model import STREAM_HEAD, Layer, rope_tables
 from baton.models.draft.base import DraftConfig, MarkovConfig
 from baton.models.draft.models import DraftVocabulary, auxiliary_states, clamp_tokens, input_projection, resize_logits
 from baton.models.parameters import shard_of
@@ -41,19 +43,45 @@ class BlockDraft:
         """Runs whole blocks, or with `features` only writes those tokens' cache entries."""
         if features is not None:
             for layer in self._layers:
-                assert isinstance(layer.mixer, GqaAttention)
+                assert isinstance(layer.mixer, GqaAttention | CompressedAttention)
                 layer.mixer.write_cache(features, batch)
             return features
-        x, residual = self._vocabulary.embed(batch.tokens), None
+        x, residual = self._open(self._vocabulary.embed(batch.tokens)), None
         for layer in self._layers:
             x, residual = layer(x, residual, batch)
-        return self._norm(x, residual)[0]
+        return self._close(x, residual)
 
     def logits(self, features: Tensor) -> Tensor:
         return self._vocabulary.project(features)
 
     def run_idle(self, token_counts: GlobalTokenCounts) -> None:
-        """It has no experts, so no other rank needs this one."""
+        for layer in self._layers:
+            layer.run_idle(token_counts)
+
+    def _open(self, embedded: Tensor) -> Tensor:
+        return embedded
+
+    def _close(self, term: Tensor, residual: Tensor | None) -> Tensor:
+        return self._norm(term, residual)[0]
+
+
+class HyperBlockDraft(BlockDraft):
+    """One whose layers have hyper-connections. Its confidence head reads the mixed streams before their norm."""
+
+    def __init__(
+        self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target: ModelConfig
+    ) -> None:
+        super().__init__(context, vocabulary, draft, target)
+        self._stream_head = StreamMixer(context, f"{STREAM_HEAD}hc_", only_reads=True)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return super().logits(self._norm(features.contiguous())[0])
+
+    def _open(self, embedded: Tensor) -> Tensor:
+        return embedded.repeat(1, self._target.streams)
+
+    def _close(self, term: Tensor, residual: Tensor | None) -> Tensor:
+        return self._stream_head.read(term)[0]
 
 
 class MarkovHead:

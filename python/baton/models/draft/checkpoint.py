@@ -15,6 +15,7 @@ from baton.models.loader.weights import PickledShard, open_shard, read_tensor
 from baton.utils.errors import StartupError
 
 _SAMPLE_ROWS = 64
+_BUNDLED = {DraftKind.NEXTN: "multi-token-prediction layer", DraftKind.DSPARK: "DSpark head"}
 
 
 def draft_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -27,9 +28,9 @@ def draft_tensors(folder: Path) -> dict[str, StoredTensor]:
 def read_draft_checkpoint(draft: DraftConfig) -> dict[str, StoredTensor]:
     """The draft's tensors under Baton's names."""
     stored = rename(draft_tensors(draft.folder), draft.config)
-    if draft.kind is DraftKind.NEXTN and not stored:
+    if draft.kind in _BUNDLED and not stored:
         raise StartupError(
-            f"{draft.folder} was saved without its multi-token-prediction layer; "
+            f"{draft.folder} was saved without its {_BUNDLED[draft.kind]}; "
             "give --speculative-draft-model-path, or use --speculative-algorithm NGRAM."
         )
     return stored

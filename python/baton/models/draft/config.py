@@ -11,7 +11,7 @@ import msgspec
 from baton.models.architecture import LayerKind, ModelConfig
 from baton.models.config import read_config, read_quant_config
 from baton.models.draft.base import DraftConfig, DraftKind
-from baton.models.draft.block_config import read_block_draft, read_block_keys
+from baton.models.draft.block_config import bundles_dspark, read_block_draft, read_block_keys
 from baton.models.draft.checkpoint import draft_tensors
 from baton.models.families import (
     deepseek_v3,
@@ -144,6 +144,11 @@ class _PredictorKeys(msgspec.Struct):
 
 
 def read_own_nextn(file: ConfigFile, target: ModelConfig) -> DraftConfig:
+    if bundles_dspark(file):  # whatever it counts
+        raise StartupError(
+            f"{file.path.parent} has a DSpark head in place of a multi-token-prediction layer; "
+            "use --speculative-algorithm DSPARK."
+        )
     keys = file.text_keys(_PredictorKeys)
     count = min(keys.num_nextn_predict_layers, keys.mtp_num_hidden_layers)
     if target.model_type not in _MODEL_TYPES or not count:
@@ -193,14 +198,27 @@ def _predictor(target: ModelConfig, number: int) -> ModelConfig:
     )
 
 
+def _read_own_dspark(file: ConfigFile, target: ModelConfig) -> DraftConfig:
+    if not bundles_dspark(file):
+        raise StartupError(f"{file.path.parent} bundles no DSpark head; give --speculative-draft-model-path.")
+    return read_block_draft(file, _tensor_names(file.path.parent), target)
+
+
+def draft_file(draft_folder: Path | None, target_folder: Path, overrides: Mapping[str, Any]) -> ConfigFile:
+    """The config.json of a draft. `overrides` are the target's, so they reach only a draft in its own checkpoint."""
+    if draft_folder is None or draft_folder.samefile(target_folder):
+        return ConfigFile(target_folder / "config.json", overrides)
+    return ConfigFile(draft_folder / "config.json", {})
+
+
 def read_draft(
     algorithm: str, draft_folder: Path | None, target: ModelConfig, target_folder: Path, overrides: Mapping[str, Any]
 ) -> DraftConfig:
-    """Reads any kind of draft. `overrides` are the target's, so they reach only a layer of its own checkpoint."""
+    """Reads any kind of draft."""
     asked = DraftKind[algorithm.upper()]
-    is_own = asked not in (DraftKind.STANDALONE, *_BLOCK_KINDS)
-    if draft_folder is None or (is_own and draft_folder.samefile(target_folder)):
-        return read_own_nextn(ConfigFile(target_folder / "config.json", overrides), target)
+    if draft_folder is None or (asked is not DraftKind.STANDALONE and draft_folder.samefile(target_folder)):
+        read_own = _read_own_dspark if asked in _BLOCK_KINDS else read_own_nextn
+        return read_own(draft_file(None, target_folder, overrides), target)
     file, names = ConfigFile(draft_folder / "config.json", {}), _tensor_names(draft_folder)
     match _identify(asked, file, names):
         case DraftKind.DFLASH | DraftKind.DSPARK:
@@ -235,6 +253,8 @@ def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> Dra
     """People give EAGLE for every kind of head, and the first EAGLE3 heads call themselves plain Llamas."""
     if asked in _BLOCK_KINDS:
         return asked
+    if asked is DraftKind.STANDALONE and bundles_dspark(file):
+        return asked  # it is a whole model too
     if (keys_of_block := read_block_keys(file)).mask_token_id is not None and keys_of_block.target_layer_ids:
         raise StartupError(f"{file.path.parent} drafts blocks; use --speculative-algorithm DFLASH or DSPARK.")
     if any(name in ("fc.weight", "model.fc.weight") for name in names):

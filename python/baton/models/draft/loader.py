@@ -14,7 +14,7 @@ from baton.models.context import BuildContext
 from baton.models.decoder.embedding import EMBEDDING, HEAD, Embedding, LmHead
 from baton.models.decoder.model import Decoder
 from baton.models.draft.base import Draft, DraftConfig, DraftKind
-from baton.models.draft.blocks import BlockDraft
+from baton.models.draft.blocks import BlockDraft, HyperBlockDraft
 from baton.models.draft.checkpoint import is_copy, read_draft_checkpoint
 from baton.models.draft.models import (
     DraftVocabulary,
@@ -122,7 +122,9 @@ def build_draft(draft: DraftConfig, context: BuildContext, target_context: Build
     embed = _own_embedding(context, target_context) or (target.embedding or _load_embedding(target_context)).unscaled
     vocabulary = DraftVocabulary(embed, _own_head(draft, context, target_context) or target.logits)
     if draft.config.blocks is not None:
-        return BlockDraft(context, vocabulary, draft, target_context.config)
+        return (HyperBlockDraft if draft.config.hyper else BlockDraft)(
+            context, vocabulary, draft, target_context.config
+        )
     if draft.kind is DraftKind.EAGLE3:
         return Eagle3(context, vocabulary, draft, target_context.config)
     if draft.kind is DraftKind.EAGLE:
@@ -133,8 +135,8 @@ def build_draft(draft: DraftConfig, context: BuildContext, target_context: Build
 def _quant_method(draft: DraftConfig, given: QuantMethod, target: BuildContext, is_dummy: bool) -> QuantMethod:
     if draft.config.quant_config is not None:
         return choose_quant_method(draft.config.quant_config, None, given.kernels, is_dummy, given.panel_rows)
-    if draft.kind is not DraftKind.NEXTN:
+    if draft.kind is not DraftKind.NEXTN and not draft.shares_experts:
         return given
-    # An MTP layer shares the target's dispatcher, which may send tokens in the form that the target's experts take.
+    # It shares the target's dispatcher, which may send tokens in the form that the target's experts take.
     shared = target.parameters.quant
     return replace(shared, quantizes=shared.quantizes or (shared.name in on_load_configs() and not shared.others))
