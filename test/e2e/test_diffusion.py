@@ -119,9 +119,10 @@ def test_a_stream_goes_on_elsewhere_as_if_nothing_had_happened(diffusion, ending
         assert reply == gateway.generate(request)["output_ids"] and len(reply) == 1200
 
 
-def test_a_greedy_reply_after_a_failover_equals_the_plain_loop(diffusion):
+def test_a_greedy_reply_after_a_failover_equals_the_plain_loop(diffusion, tmp_path):
     model, prompt = diffusion("sdar", 32, max_position_embeddings=2048), random_prompt(7)
-    decodes = [Worker(model.folder, "decode") for _ in range(2)]
+    rule = Rule(0.95, 0.9, 1, penalty_lambda=50)  # or the reply would soon repeat one token
+    decodes = [Worker(model.folder, "decode", **with_rule(tmp_path, rule)) for _ in range(2)]
     with running(prefill := Worker(model.folder, "prefill"), *decodes), running(Gateway([prefill], decodes)) as gateway:
         gateway.wait_for_workers()
         next(stream := events(gateway.stream(body(prompt, 1500))))
@@ -131,7 +132,8 @@ def test_a_greedy_reply_after_a_failover_equals_the_plain_loop(diffusion):
         assert gateway.metric("baton:resumed_streams_total") == 1
         (other,) = (worker for worker in decodes if worker is not victim)
         before = len(reply) - int(other.metric("sglang:generation_tokens_total"))
-    assert reply[before : before + 64] == model.reply(prompt + reply[:before], 64) and before >= 25
+    assert (after := reply[before : before + 64]) == model.reply(prompt + reply[:before], 64, rule)
+    assert before >= 25 and len(set(after)) > 1
 
 
 def test_another_worker_finds_the_blocks_in_the_store(model, tmp_path):

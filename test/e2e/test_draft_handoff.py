@@ -118,7 +118,7 @@ def test_prefill_leaves_out_the_tail_even_before_decode_has_asked(checkpoint, tm
     pair = good_pair("nextn", checkpoint("qwen3_5_moe"), tmp_path)
     decode = Worker(pair.target, "decode", speculative_draft_tail_tokens=8, **pair.flags)
     with running(Worker(pair.target, "prefill"), decode, timeout_s=600) as (prefill, _):
-        serve(prefill, decode, pair.target, [random_prompt(20)])
+        hand_off(prefill, decode, greedy(random_prompt(20), 1))
         before, body = prefill.computed_tokens(), greedy(prompt := random_prompt(60), 9) | prefill.address(next(ROOMS))
         prefill.generate(body)
         oracle_for(pair.target).check_result(prompt, decode.generate(body), 9)
@@ -142,7 +142,7 @@ def test_a_block_draft_on_both_sides_is_accepted_as_on_one_server(
         verifications, accepted = serve(prefill, decode, pair.target)
         assert decode.metric("baton:handoff_tokens_total") > 130
     assert (verifications, accepted) == pytest.approx(counts_on_one_server(pair), abs=5)  # which the limit may cut
-    assert accepted > verifications
+    assert accepted / verifications > 0.2  # it has learnt only from short prompts, and chance is 1 / 288
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_whichever_side_has_the_draft(checkpoint):

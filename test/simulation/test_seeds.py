@@ -9,7 +9,7 @@ import pytest
 from simulation.world import simulate
 from support.stages import QUICK_INTEGRATION
 
-SEEDS = [*range(160), 202]  # the last has a pooled cache hit in the store
+SEEDS = [*range(160), 206]  # the last has a pooled cache hit in the store, and on a peer
 KINDS = "full", "window", "full and window", "state", "pooled"
 
 PATHS = [

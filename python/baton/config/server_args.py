@@ -242,8 +242,9 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
     as the draft was trained if unset"""
     speculative_dspark_block_size: int | None = flag(None, _DRAFTS, minimum=1, maximum=MAX_DRAFTS)
     """maximum number of draft tokens of dspark"""
-    speculative_draft_tail_tokens: int = flag(128, _DRAFTS, minimum=0)
-    """how many of a prompt's last tokens a decode worker computes for its draft head, if prefill lacks that head"""
+    speculative_draft_tail_tokens: int | None = flag(None, _DRAFTS, minimum=0)
+    """how many of a prompt's last tokens a decode worker computes for its draft head, if prefill lacks that head;
+    128 if unset, or 0 with HiSparse"""
     disable_adaptive_speculation: bool = flag(False, _DRAFTS)
     """always draft the maximum number of tokens, even when fewer would be faster"""
 
@@ -366,6 +367,12 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         if self.drafts_blocks:
             steps = self.speculative_dspark_block_size
         return (steps or 3) if verified is None else min(steps or MAX_DRAFTS, verified - 1)
+
+    @property
+    def draft_tail_tokens(self) -> int:
+        """With HiSparse, a prompt is slow to compute."""
+        given = self.speculative_draft_tail_tokens
+        return 128 * (not self.enable_hisparse) if given is None else given
 
     @property
     def drafts_blocks(self) -> bool:

@@ -1,6 +1,7 @@
 """The scheduler's settings, and the cost model by which it balances prefill among DP ranks."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -114,6 +115,16 @@ class SchedulerConfig:
     # Prefill side
     optimistic_hold_s: float = 2.0  # how long a computed prompt that nobody wants keeps its blocks
     tombstone_s: float = 30.0
+
+    @property
+    def max_verified_tokens(self) -> int:
+        """The most that the decoding requests of a step run, with their drafts."""
+        return min(verified_limit(self.max_running), self.max_step_tokens or sys.maxsize)
+
+
+def verified_limit(max_running: int) -> int:
+    """Long drafts do not pay in large batches, and their logits would take gigabytes."""
+    return max(1024, 4 * max_running)
 
 
 def prefix_of(length: int, block_tokens: int) -> int:

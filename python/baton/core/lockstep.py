@@ -132,7 +132,8 @@ class DpAttentionGroup:
         for rank in ranks:
             rank.times = self._times
         self._busy_since_s = 0.0  # when the device began the oldest step in flight
-        self._retired = 0
+        self._retired = self._counted_tokens = 0
+        self._block_tokens = self._passes = 0.0
         self._owed_at: int | None = None  # the number of retired steps at which it must propose, with work or without
         self._proposed: _Planned | None = None  # until it is agreed
         self._agreed = Outlook((0.0,) * len(whole), drafts=config.drafting.max_drafts) if self._is_shared else Outlook()
@@ -183,16 +184,26 @@ class DpAttentionGroup:
         self._retired += 1
         if self._config.drafting.max_drafts and any(plan.spans for plan in plans):
             self._drafts.observe(plans, results, 0.0 if prompts.tokens else seconds)
+        tokens = self._tokens_per_step(plans, results)
         if prompts.tokens:
             for rank in self.ranks:
                 rank.scheduler.prefetcher.costs.observe_step(prompts.tokens, seconds)
             self._times.observe_prefill(seconds, prompts.cost, budget, prompts.has_streams)
         elif streams := max(self._streams(), self._agreed.streams):
-            counts = [len(own) for result in results for own in result.tokens] if plans[0].proposes else []
-            tokens = sum(counts) / len(counts) if any(counts) else 1
             self._times.observe_decode(seconds, streams, tokens / min(streams, self._config.stages))
         for rank, result in zip(self.ranks, results, strict=True):
             rank.handle(result)
+
+    def _tokens_per_step(self, plans: Sequence[Plan], results: Sequence[StepResult]) -> float:
+        """What a stream gains in a step. A block comes whole after many passes, so that takes a long mean."""
+        if (block := self._config.block_tokens) > 1:
+            counted = sum(rank.scheduler.counters.decode_tokens for rank in self.ranks)
+            kept = 1 - 1 / (4 * block)
+            self._block_tokens = kept * self._block_tokens + counted - self._counted_tokens
+            self._passes, self._counted_tokens = kept * self._passes + sum(len(plan.spans) for plan in plans), counted
+            return (block + self._block_tokens) / (block + self._passes)
+        counts = [len(own) for result in results for own in result.tokens] if plans[0].proposes else []
+        return sum(counts) / len(counts) if any(counts) else 1
 
     def _plan_ranks(self) -> _Planned:
         ranks, proposes = self.ranks, self._agreed.drafts if self._is_shared else self._choose_drafts(self._decoding())
@@ -230,8 +241,8 @@ class DpAttentionGroup:
         return [replace(plan, dp_metadata=dp_metadata) for plan in plans]
 
     def _choose_drafts(self, decoding: int) -> int:
-        drafts, limit = self._drafts.choose(decoding), self._config.max_step_tokens
-        return drafts if limit is None or not decoding else min(drafts, limit // decoding - 1)
+        drafts = self._drafts.choose(decoding)
+        return min(drafts, self._config.max_verified_tokens // decoding - 1) if decoding else drafts
 
     def _pace(self, cost_budget: float | None) -> float | None:
         """Limits the streams and the prompts of a step, so that the streams of all ranks keep their targets."""

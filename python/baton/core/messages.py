@@ -338,7 +338,7 @@ class Counters(Struct):
     """Totals since an engine started."""
 
     prefill_tokens: int = 0  # run through the model as known input: prompts, and recomputation after retraction
-    decode_tokens: int = 0
+    decode_tokens: int = 0  # that streams have gained, and so no rejected drafts
     cached_tokens: int = 0
     host_tokens: int = 0  # these three are among the cached, and the rest were on the device
     storage_tokens: int = 0
@@ -348,6 +348,7 @@ class Counters(Struct):
     optimistic_drops: int = 0
     steps: int = 0
     verifications: int = 0  # spans with drafts
+    verified_drafts: int = 0
     accepted_drafts: int = 0
     non_finite_requests: int = 0
     graph_steps: int = 0  # those that replayed a CUDA graph

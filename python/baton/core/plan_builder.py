@@ -14,6 +14,9 @@ from baton.core.plan import NewRequest, Plan, Span, SpanKind
 from baton.core.request import Request
 from baton.core.shared_params import bulk_key, is_bulky, with_bulk
 
+# Beside streams, tails wait for one step in so many. The others can replay decode graphs, on all ranks in lockstep.
+_TAIL_STEPS = 4
+
 
 class ScheduledTokens(NamedTuple):
     """The tokens that one request runs in a step."""
@@ -24,7 +27,7 @@ class ScheduledTokens(NamedTuple):
 
 
 def schedule_tokens(
-    running: Iterable[Request], steady: int, config: SchedulerConfig, cost_budget: float | None
+    running: Iterable[Request], steady: int, config: SchedulerConfig, cost_budget: float | None, step: int
 ) -> list[ScheduledTokens]:
     """Schedules a token and its drafts, or a block, for every decoding request, and a chunk's worth of prompt tokens.
 
@@ -50,6 +53,11 @@ def schedule_tokens(
         _with_drafts(request, len(decoding), config) if request.drafts else ScheduledTokens(request, block)
         for request in decoding
     ]
+    if (batch or steady) and any(request.is_in_tail for request in prompts):
+        if step % _TAIL_STEPS:
+            prompts = [request for request in prompts if not request.is_in_tail]
+        else:
+            fallback_budget *= _TAIL_STEPS
     if config.max_step_tokens is not None:
         budget = min(budget, config.max_step_tokens - steady - sum(item.length for item in batch))
     chunks = _chunks(prompts, budget - budget % block, fallback_budget, cost_budget, config)
@@ -60,8 +68,7 @@ def _with_drafts(request: Request, decoding: int, config: SchedulerConfig) -> Sc
     # Accepted drafts enter a recurrent state only in the next step, and the state after the last one may be kept.
     limit = min(request.end, request.table.allocated_length) - (request.table.state != HOLE)
     length = max(1, min(1 + request.drafts, limit - request.scheduled))
-    if config.max_step_tokens is not None:
-        length = min(length, config.max_step_tokens // decoding)
+    length = min(length, config.max_verified_tokens // decoding)
     return ScheduledTokens(request, length, length - 1)
 
 
@@ -182,10 +189,11 @@ class PlanBuilder:
         if kind not in (SpanKind.DECODE, SpanKind.BLOCK):
             self._counters.prefill_tokens += length
             return
-        self._counters.decode_tokens += length
         if kind is SpanKind.BLOCK:
             self._begin_pass(request, span)
-        elif self._config.stages > 1:
+            return
+        self._counters.decode_tokens += 1
+        if self._config.stages > 1:
             tokens = *request.tokens.between(start, start + 1), *request.draft_tokens[:drafts]
             self._tokens += [(request.row, *cell) for cell in enumerate(tokens, start)]
         elif not (self._config.drafting.max_drafts or request.pending_forks):

@@ -151,6 +151,10 @@ class Request:
         return self.prefix_length - self.tail
 
     @property
+    def is_in_tail(self) -> bool:
+        return self.tail > 0 and not self.retractions and self.fetched_length <= self.scheduled < self.prefix_length
+
+    @property
     def goal(self) -> int | None:
         """Where it will go on if a hand-off completes it. It then needs no window or state of an earlier position."""
         return self.fetched_length if self.role in (Role.RECEIVE, Role.PRECOPY) else None

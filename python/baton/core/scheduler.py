@@ -107,6 +107,7 @@ class Scheduler:
         self._counted: dict[Request, Totals] = {}  # each one's part of the totals
         self._shared_rows = SharedRows()
         self._arrivals = count()
+        self._steps = 0  # with the idle ones, so that ranks in lockstep count alike
         self._admission = Admission(self)
 
     @property
@@ -259,7 +260,7 @@ class Scheduler:
         if not (has_room or self.has_waiting) or not self._make_room() or not has_room:
             return None
         steady = [request for request in self.running if request.scheduled < request.steady_end]
-        batch = schedule_tokens(self._unsteady(), len(steady), self.config, cost_budget)
+        batch = schedule_tokens(self._unsteady(), len(steady), self.config, cost_budget, self._steps)
         if not (steady or batch):
             return None
         builder = PlanBuilder(self.cache, self.config, self.counters, self._shared_rows, self.headroom_blocks, proposes)
@@ -270,6 +271,7 @@ class Scheduler:
             builder.add(item)
         plan = builder.build()
         self.counters.steps += 1
+        self._steps += 1
         self.in_flight.append((plan, steady + [item.request for item in batch]))
         return plan
 
@@ -279,6 +281,7 @@ class Scheduler:
     def plan_idle(self, proposes: int) -> Plan:
         """Builds an empty plan, for a step that other DP ranks take."""
         self.in_flight.append((Plan(proposes=proposes), []))
+        self._steps += 1
         return self.in_flight[-1][0]
 
     def process_result(self, result: StepResult) -> None:
@@ -415,7 +418,9 @@ class Scheduler:
             request.scheduled -= drafts - accepted
             request.unverified -= drafts
             self.counters.verifications += 1
+            self.counters.verified_drafts += drafts
             self.counters.accepted_drafts += accepted
+            self.counters.decode_tokens += accepted
 
     def _end_pass(self, request: Request, span: Span, block: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the new tokens of a block that has become final."""
@@ -431,7 +436,8 @@ class Scheduler:
                 request.end = span.start
             elif request.passes:  # planned in case it was not final, that one now computes its KV cache
                 request.scheduled = span.end
-        return block[request.length - span.start :]
+        self.counters.decode_tokens += len(new := block[request.length - span.start :])
+        return new
 
     def advance(self, request: Request, computed: int) -> None:
         """Records progress through a request's input, and shares it with all who wait for it."""

@@ -109,7 +109,7 @@ def drafting_rules(
         reads_next_token=own.reads_next_token,
         catches_up=catches_up,
         catch_up_tokens=_CATCH_UP_CHUNKS * config.fallback_chunk_tokens,
-        tail_tokens=0 if catches_up else args.speculative_draft_tail_tokens,
+        tail_tokens=0 if catches_up else args.draft_tail_tokens,
         block_tokens=0 if own.config.blocks is None else own.config.blocks.size,
         cuts_drafts=own.markov is not None and own.markov.has_confidence,
     )

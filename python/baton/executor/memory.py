@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from baton.config.server_args import ServerArgs
+from baton.core.config import verified_limit
 from baton.core.kv_cache.layout import FIRST_BLOCK, KVCacheLayout
 from baton.device.host_memory import check_host_room, free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
@@ -134,7 +135,7 @@ def _gpu_budget_bytes(args: ServerArgs, context: BuildContext, workspace_bytes: 
 def _workspace_bytes(args: ServerArgs, context: BuildContext, layout: KVCacheLayout, chunk: int, requests: int) -> int:
     config, itemsize, drafts = context.config, context.parameters.dtype.itemsize, args.max_drafts
     rows = requests * (config.block_tokens + drafts)
-    logit_rows = rows if config.blocks is None else min(rows, MAX_TOKENS_AT_ONCE)
+    logit_rows = min(rows, verified_limit(requests) if config.blocks is None else MAX_TOKENS_AT_ONCE)
     activation_bytes = (chunk + rows) * activations_per_token(config, context.shard, context.topology.dp) * itemsize
     if args.moe_a2a_backend == "deepep" and config.moe is not None:
         # In low-latency mode, however few the tokens, every expert has room for a rank's most. Graphs keep their own.

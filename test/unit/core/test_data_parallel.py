@@ -196,3 +196,15 @@ def test_placement_counts_free_blocks():
     core.handle(submit(0, prompt(0, 3), 190, dp_rank=0))
     core.handle(submit(1, prompt(1, 60), dp_rank=1))
     assert place(core, submit(2, prompt(2, 40))) == 1
+
+
+def test_the_gap_between_tokens_of_a_diffusion_model_counts_all_passes_of_a_block():
+    config = SchedulerConfig(400, 1000, 1000, depth=1, block_tokens=4)
+    worker = DataParallelController(Rig().layout, config, 1)
+    worker.handle(Submit(0, prompt(0, 1), SamplingParams(900)))
+    for step in range(1, 200):  # each block takes one pass, and one more for its KV cache
+        (plan,) = worker.plan().values()
+        worker.tick(step * 0.01)
+        blocks = [(1,) * 4] * plan.spans[0].samples
+        worker.process_result({0: StepResult(blocks, [b""] * len(blocks))})
+    assert worker.ranks[0].times.gap_s == pytest.approx(0.005, rel=0.15)

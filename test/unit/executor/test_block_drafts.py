@@ -59,7 +59,7 @@ def test_dspark_gives_the_drafts_that_its_confidence_finds_worth_verifying(check
         assert drafts == logits[0].argmax(1)[confidence[0].sigmoid().cumprod(0) >= 0.1].tolist()
     counts = [len(drafts) for *_, drafts in steps]
     assert len(set(counts)) > 1
-    verified = engine.core.counters().decode_tokens - (16 - 1 - engine.core.counters().accepted_drafts)
+    verified = engine.core.counters().verified_drafts
     assert sum(counts[:-5]) <= verified <= sum(counts)  # the last are cut short by the reply's end
 
 
@@ -73,6 +73,19 @@ def test_a_trained_head_is_accepted_far_above_chance_and_changes_no_reply(traine
     engine.check_greedy(oracle_for(trained.target), PROMPTS, [40, 25, 33])
     counters = engine.core.counters()
     assert counters.accepted_drafts > counters.verifications > 0  # by chance it would be 1 in 288
+    assert counters.decode_tokens == pytest.approx(40 + 25 + 33 - 3, abs=3)
+
+
+def test_a_large_batch_verifies_shorter_drafts(checkpoint, tmp_path):
+    pair, sizes = PlainBlockDraft(checkpoint(), 15).save(tmp_path), []
+    engine = InlineEngine(pair.target, max_total_tokens=8192, **pair.flags | FIXED)
+
+    def launch(plan):
+        sizes.append(sum(span.length for span in plan.spans))
+        return engine.executor.launch(plan)
+
+    engine.run([Submit(id, [id], SamplingParams(18, temperature=0)) for id in range(100)], launch)
+    assert max(sizes) == 1000
 
 
 @pytest.mark.parametrize(
@@ -119,6 +132,8 @@ def test_the_number_of_drafts_is_as_trained_unless_a_flag_sets_it(checkpoint, tm
         ({"dflash_config": {"target_layer_ids": [0]}}, "no mask_token_id"),
         ({"dflash_config": {"mask_token_id": 5000}}, "no mask_token_id among the model's 288"),
         ({"dflash_config": {"mask_token_id": 5, "target_layer_ids": [2]}}, r"outputs of layers \[2\]"),
+        ({"use_gemma_norm": True}, "use_gemma_norm"),
+        ({"layer_types": ["sliding_attention"] * 2, "sliding_window": None}, "sliding_window"),
         ({"hidden_size": 32}, "hidden states of size 32"),
     ],
 )

@@ -7,6 +7,8 @@ from baton.core.messages import FinishReason, SamplingParams, Submit
 from baton.core.plan import SpanKind
 from baton.core.tokens import packed_bias
 from baton.executor.sampler import noise_key
+from baton.models.config import read_config
+from baton.utils.errors import StartupError
 from baton_kernel.sample.reference import sample
 from support.diffusion import DIFFUSION_FAMILIES, MASK, Rule, with_rule
 from support.inline import InlineEngine
@@ -131,3 +133,16 @@ def test_preemption_in_mid_block_changes_nothing(diffusion):
 
 def test_a_reply_may_fill_the_context(diffusion):
     check(InlineEngine(diffusion().folder, context_length=22), diffusion(), [random_prompt(9)], 13)
+
+
+def test_only_the_tokens_that_a_reply_gains_count_as_decoded(diffusion):
+    check(engine := InlineEngine(diffusion().folder), diffusion(), [random_prompt(6)], 10)
+    assert engine.core.counters().decode_tokens == 10
+
+
+@pytest.mark.parametrize(
+    "keys", [{"expert_capacity": 2}, {"norm_head": True}, {"block_size": 1}, {"mask_token_id": 288}], ids=str
+)
+def test_a_config_that_cannot_be_served_is_refused(diffusion, keys):
+    with pytest.raises(StartupError, match=next(iter(keys))):
+        read_config(diffusion("llada2_moe").folder, keys)

@@ -18,7 +18,8 @@ def own_draft(model, **flags):
 
 def accepted_share(engine):
     counters = engine.core.counters()
-    return counters.accepted_drafts / (counters.decode_tokens - counters.verifications)
+    plain_steps = counters.decode_tokens - counters.accepted_drafts - counters.verifications
+    return counters.accepted_drafts / (plain_steps + counters.verified_drafts)
 
 
 @pytest.mark.parametrize(

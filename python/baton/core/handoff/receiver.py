@@ -209,7 +209,7 @@ class KVReceiver:
         """Lets a request wait for blocks, or first for its peer's pause to end."""
         peer, request = current.peer, current.request
         request.untrusted_peer = None if peer.is_trusted else peer.address
-        lacks_drafts = not (peer.shares_draft or request.is_migrating) and request.end > request.length
+        lacks_drafts = not (peer.shares_draft or request.is_migrating)
         request.tail = min(request.prefix_length, self._config.drafting.tail_tokens) * lacks_drafts
         if peer.is_paused and self._draining:
             self._cancel(current, "the decode worker is shutting down")

@@ -9,11 +9,15 @@ import msgspec
 from baton.models.architecture import BlockConfig, LayerKind, ModelConfig
 from baton.models.config import read_quant_config
 from baton.models.draft.base import DraftConfig, DraftKind, MarkovConfig
-from baton.models.families.decoder import ANY_PREFIX, FULL, read_decoder, with_names, with_window
+from baton.models.families.decoder import ANY_PREFIX, FULL, WINDOW, read_decoder, with_names, with_window
 from baton.models.families.qwen3 import Qwen3Keys
 from baton.models.hf_config import ConfigFile, Count, CountOrZero, convert
 from baton.utils.errors import StartupError
 
+_UNSUPPORTED = (
+    *("attention_value_scale", "output_multiplier", "final_logit_softcapping"),
+    *("use_gemma_norm", "use_swa", "rope_is_neox_style"),
+)
 _TRANSFORMERS_TYPE = "muse_glimmer_assistant"
 _RENAMES = (
     (r"^(model\.)?(encoder\.)?fc\.", "model.fc."),
@@ -58,7 +62,12 @@ class BlockKeys(msgspec.Struct):
     mask_token_id: CountOrZero | None = None
     target_layer_ids: list[CountOrZero] | None = None
     is_causal: bool | None = None
-    attention_value_scale: float | None = None
+    attention_value_scale: float = 1
+    output_multiplier: float = 1
+    final_logit_softcapping: float = 0
+    use_gemma_norm: bool = False
+    use_swa: bool = False
+    rope_is_neox_style: bool = True
     markov_rank: CountOrZero = 0
     markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
     enable_confidence_head: bool = True
@@ -117,11 +126,14 @@ def read_block_draft(file: ConfigFile, names: Collection[str], target: ModelConf
 def _separate_layers(file: ConfigFile, keys: BlockKeys, target: ModelConfig, blocks: BlockConfig) -> ModelConfig:
     """They are Qwen3's, whatever the model_type says."""
     layers = msgspec.structs.replace(file.text_keys(Qwen3Keys), is_causal=None)
-    file.require("attention_value_scale", keys.attention_value_scale, None, 1)
+    for key in _UNSUPPORTED:
+        file.require(key, getattr(keys, key), getattr(BlockKeys(), key))
     # The two formats differ in a sliding layer: whether it sees later tokens, and whether its window counts its own.
     is_native = keys.model_type == _TRANSFORMERS_TYPE
     causal = {None: () if is_native else (LayerKind.WINDOW,), False: (), True: (LayerKind.FULL, LayerKind.WINDOW)}
     types = layers.layer_types or [FULL] * layers.num_hidden_layers
+    if WINDOW in types and not layers.sliding_window:
+        raise file.wrong("sliding_window", "is not set, and some layers slide")
     window = layers.sliding_window and layers.sliding_window + is_native
     return replace(
         with_names(with_window(read_decoder(file, layers), file, layers, types, window), renames=_RENAMES),

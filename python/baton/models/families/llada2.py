@@ -36,6 +36,7 @@ class Llada2Keys(DecoderKeys):
     first_k_dense_replace: CountOrZero = 1
     num_experts: CountOrZero | None = 256  # None in a dense model
     num_experts_per_tok: Count = 8
+    expert_capacity: CountOrZero | None = None  # limits the experts of a whole block
     num_shared_experts: CountOrZero | None = 1
     moe_intermediate_size: Count = 512
     moe_shared_expert_intermediate_size: Count | None = None
@@ -51,6 +52,7 @@ def read(file: ConfigFile) -> ModelConfig:
     keys = file.text_keys(Llada2Keys)
     for key in ("use_bias", "use_sliding_window", "norm_head"):
         file.require(key, getattr(keys, key), False)
+    file.require("expert_capacity", keys.expert_capacity, None, 0)
     config = read_decoder(file, keys, default_theta=600_000.0, default_rotary_share=0.5)
     config = replace(config, qk_norm=keys.use_qk_norm, qkv_bias=keys.use_qkv_bias, output_bias=False, fused_qkv=True)
     moe = MoeConfig(

@@ -26,6 +26,8 @@ _SMALL_FILES = (
     "hf_quant_config.json",
     "tokenizer.json",
     "tiktoken.model",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

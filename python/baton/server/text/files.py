@@ -8,12 +8,13 @@ from msgspec import Struct
 
 from baton.models.loader.source import read_optional_json, read_text
 from baton.server.text.tiktoken_model import convert_ranks
+from baton.server.text.vocab_files import convert_vocabulary
 from baton.utils.errors import StartupError
 
 BUILT_IN_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 # Up to transformers 4 these add a BOS unless `add_bos_token` is false. DeepSeek's tokenizer.json relies on that.
 _BOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
-_KIMI_CLASS = "TikTokenTokenizer"
+_KIMI_CLASS, _QWEN_CLASS = "TikTokenTokenizer", "Qwen2Tokenizer"
 
 
 class AddedToken(Struct, frozen=True):
@@ -88,6 +89,8 @@ def _tokenizer_json(folder: Path, config: _TokenizerConfig) -> str:
         named = config.added_tokens_decoder or {}
         return convert_ranks(ranks, {id: (token.content, token.special) for id, token in named.items()})
     if not (folder / "tokenizer.json").exists():
+        if (config.tokenizer_class or "").removesuffix("Fast") == _QWEN_CLASS and (folder / "merges.txt").exists():
+            return convert_vocabulary(folder)
         raise StartupError(
             f"{folder} has neither tokenizer.json nor Kimi's tiktoken.model with its tokenizer_config.json; "
             "point --tokenizer-path at a model that has one, or use --skip-tokenizer-init."

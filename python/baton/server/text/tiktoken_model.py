@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from baton.models.loader.source import read_text
-from baton.server.text.byte_level import LETTER_OF_BYTE
+from baton.server.text.byte_level import LETTER_OF_BYTE, split_by
 from baton.utils.errors import StartupError
 
 # A checkpoint states its split pattern and its number of added tokens only in its code, which Baton never runs.
@@ -27,13 +27,8 @@ _REMEDY = "download it again (`git lfs pull` in a clone)"
 def convert_ranks(path: Path, named: Mapping[int, tuple[str, bool]]) -> str:
     """The tokenizer.json for the ranks in `path`. `named` gives added tokens their text, and says which are special."""
     ranks = _read_ranks(path)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    split = {"type": "Split", "pattern": {"Regex": _PATTERN}, "behavior": "Isolated", "invert": False}
-    tokenizer = {
-        "version": "1.0",
+    tokenizer = split_by(_PATTERN) | {
         "added_tokens": _added_tokens(path, ranks, named),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
-        "decoder": byte_level,
         # tiktoken takes a word that is a token whole, even if no merges lead to it.
         "model": {"type": "BPE", "ignore_merges": True, "vocab": ranks, "merges": _merges(ranks)},
     }
