@@ -77,7 +77,9 @@ async def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-0.6b")
     parser.add_argument("--blocks", type=int, nargs="+", default=[4, 32], help="block sizes, which should divide 256")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--tokens", type=int, default=64, help="in each reply")
+    parser.add_argument(
+        "--tokens", type=int, default=63, help="in each reply, which begins a token into its first block"
+    )
     options, flags = parser.parse_known_args()
     results = []
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
