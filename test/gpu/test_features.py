@@ -7,6 +7,7 @@ from baton.core.messages import SamplingParams, Submit
 from baton.core.tokens import packed_bias
 from baton.utils.admin_messages import MemoryTag
 from support.audit import StepAudit
+from support.block_drafts import trained_pair
 from support.drafts import good_pair
 from support.inline import InlineEngine
 from support.oracle import oracle_for, random_prompt
@@ -35,6 +36,22 @@ def test_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm,
     engine = InlineEngine(pair.target, dtype="float32", disable_adaptive_speculation=True, **SMALL, **pair.flags)
     engine.check_greedy(oracle_for(pair.target), PROMPTS[1:3], [10, 7], TOLERANCE)
     assert 0 < engine.executor.graph_steps <= engine.core.counters().steps < 10
+
+
+@pytest.mark.parametrize("algorithm", ["dflash", "dspark"])
+def test_block_drafts_are_accepted_and_change_nothing(checkpoint, tmp_path, algorithm):
+    pair = trained_pair(algorithm, checkpoint(), tmp_path)
+    engine = InlineEngine(pair.target, dtype="float32", disable_adaptive_speculation=True, **SMALL, **pair.flags)
+    engine.check_greedy(oracle_for(pair.target), PROMPTS[1:3], [14, 9], TOLERANCE)
+    assert engine.core.counters().accepted_drafts and all(runner.replays for runner in engine.executor.runners)
+
+
+@pytest.mark.parametrize(("family", "block"), [("sdar", 4), ("llada2_moe", 12)])
+def test_a_diffusion_model_equals_the_plain_loop(diffusion, family, block):
+    engine = InlineEngine((model := diffusion(family, block)).folder, dtype="float32", **SMALL)
+    replies = engine.run([Submit(id, prompt, SamplingParams(7, temperature=0)) for id, prompt in enumerate(PROMPTS)])
+    assert [replies[id, 0].tokens for id in range(len(PROMPTS))] == [model.reply(prompt, 7) for prompt in PROMPTS]
+    assert engine.executor.graph_steps == engine.core.counters().steps
 
 
 def test_memory_is_lent_and_taken_back(checkpoint):
