@@ -53,6 +53,11 @@ def test_every_kernel_each_transport_and_a_hand_off(selftest):
     assert all(any(line.split()[:3] == [*key, row["status"]] for line in table) for key, row in rows.items())
 
 
+def test_a_diffusion_model_passes(selftest, diffusion):
+    done, report, _ = selftest("--model", diffusion().folder)
+    assert done.returncode == 0 and any(row["check"] == "hand-off" for row in report["rows"]), done.stdout
+
+
 def test_it_goes_on_after_a_wrong_kernel_and_a_crash(selftest, checkpoint, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN)
     env = with_doubles(tmp_path) | {"BATON_API_KEY": "as on a host that serves", "BATON_DISAGGREGATION_SECRET": "too"}

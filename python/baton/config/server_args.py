@@ -337,6 +337,8 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
             yield "--speculative-draft-model-path needs a --speculative-algorithm that uses a model."
         if algorithm != "dspark" and self.speculative_dspark_block_size is not None:
             yield "--speculative-dspark-block-size needs --speculative-algorithm dspark."
+        if self.dllm_algorithm and (algorithm or self.is_embedding):
+            yield "--speculative-algorithm and --is-embedding have no meaning with --dllm-algorithm; leave them out."
         if algorithm and self.is_embedding:
             yield "An embedding worker generates nothing; leave out --speculative-algorithm."
         if self.has_host_tier and self.disable_radix_cache:

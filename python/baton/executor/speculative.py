@@ -170,8 +170,10 @@ class BlockDrafter:
         rows, count, device = step.layout.rows[step.proposing], step.plan.proposes, self._history.device
         owners = upload(device, rows)[0][:, None]
         cells = step.latest[:, None] + torch.arange(max(self._blocks.size, 1 + count), device=device)
-        hidden = self._run_blocks(step, owners, cells[:, : self._blocks.size])[:, self._first :][:, :count]
-        logits, positions, chances = self._model.logits(hidden.flatten(0, 1)), cells[:, 1 : 1 + count], None
+        # Flattening a slice of one column would give a strided view, which kernels do not take.
+        block, positions = cells[:, : self._blocks.size].contiguous(), cells[:, 1 : 1 + count].contiguous()
+        hidden = self._run_blocks(step, owners, block)[:, self._first :][:, :count].contiguous()
+        logits, chances = self._model.logits(hidden.flatten(0, 1)), None
         if (markov := self._model.markov) is None:
             drafts = self._sampler.sampling_function(rows.repeat(count))(logits, positions.flatten()).view(-1, count)
         else:

@@ -42,29 +42,33 @@ async def check_handoff(args: ServerArgs, is_gpu: bool) -> Row:
 
 
 async def _ask(gateway: aiohttp.ClientSession, args: ServerArgs) -> str:
-    """Hands off a prompt, and checks the reply's logprobs against those that decode computes by itself."""
+    """Hands off a prompt. A diffusion model has no logprobs, so only the checksums vouch for its bytes."""
     config, generator = read_config(Path(args.model_path), args.config_overrides()), random.Random(0)
     length = min((args.max_total_tokens or 0) // 4, (args.context_length or config.context_length) - 2 * _NEW_TOKENS)
     for _ in ("connecting", "timed"):
         prompt = [generator.randrange(config.vocab_size) for _ in range(length)]
-        reply = await _generate(gateway, prompt, _NEW_TOKENS)
+        reply = await _generate(gateway, prompt, _NEW_TOKENS, return_logprob=config.blocks is None)
         if (handoff := reply["meta_info"].get("handoff")) is None:
             raise _HandoffError("the decode worker computed the prompt itself")
-    # A request for the prompt's logprobs takes no hand-off and no cached prefix.
-    scored = await _generate(gateway, prompt + reply["output_ids"], 1, logprob_start_len=0)
-    pairs = zip(
-        reply["meta_info"]["output_token_logprobs"], scored["meta_info"]["input_token_logprobs"][length:], strict=True
-    )
-    errors = [math.inf if None in (given[0], own[0]) else abs(given[0] - own[0]) for given, own in pairs]
-    if not statistics.median(errors) <= _LOGPROB_TOLERANCE:
-        raise _HandoffError(f"logprobs after the hand-off differ from computed ones by {statistics.median(errors):.2g}")
+    if config.blocks is None:
+        await _check_logprobs(gateway, prompt, reply)
     size_mib, latency_ms = handoff["size_bytes"] / 2**20, handoff["latency_s"] * 1e3
     return f"{handoff['tokens']:,} tokens, {size_mib:.1f} MiB in {latency_ms:.0f} ms with checksums"
 
 
+async def _check_logprobs(gateway: aiohttp.ClientSession, prompt: list[int], reply: Any) -> None:
+    """Holds them against those that decode computes by itself: a prompt's logprobs take no hand-off and no cache."""
+    scored = await _generate(gateway, prompt + reply["output_ids"], 1, return_logprob=True, logprob_start_len=0)
+    computed = scored["meta_info"]["input_token_logprobs"][len(prompt) :]
+    pairs = zip(reply["meta_info"]["output_token_logprobs"], computed, strict=True)
+    errors = [math.inf if None in (given[0], own[0]) else abs(given[0] - own[0]) for given, own in pairs]
+    if not statistics.median(errors) <= _LOGPROB_TOLERANCE:
+        raise _HandoffError(f"logprobs after the hand-off differ from computed ones by {statistics.median(errors):.2g}")
+
+
 async def _generate(gateway: aiohttp.ClientSession, prompt: list[int], new_tokens: int, **more: int) -> Any:
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **more}
+    body = {"input_ids": prompt, "sampling_params": sampling, **more}
     async with gateway.post("/generate", json=body) as response:
         return await response.json()
 

@@ -44,7 +44,7 @@ _DEFAULTS = SamplingParams()
 _IN_ORDER = {
     **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
     **dict.fromkeys(("top_logprobs", "chosen_logprobs", "score_from"), "Asking for logprobs"),
-    "grammar": "A schema, a grammar or a forced tool call",
+    "grammar": "A schema, a grammar, a strict tool or a forced tool call",
 }
 
 

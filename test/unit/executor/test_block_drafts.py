@@ -1,5 +1,7 @@
 """DFlash and DSpark in the real core and executor, against transformers' DFlash."""
 
+from random import Random
+
 import pytest
 import torch
 
@@ -74,6 +76,18 @@ def test_a_trained_head_is_accepted_far_above_chance_and_changes_no_reply(traine
     counters = engine.core.counters()
     assert counters.accepted_drafts > counters.verifications > 0  # by chance it would be 1 in 288
     assert counters.decode_tokens == pytest.approx(40 + 25 + 33 - 3, abs=3)
+
+
+@pytest.mark.parametrize("size", [{}, {"speculative_num_draft_tokens": 2}], ids=["as-trained", "one-draft"])
+@pytest.mark.parametrize("graphs", [{}, {"disable_cuda_graph": True}], ids=["graphs", "eager"])
+def test_a_batch_may_get_any_number_of_drafts_in_each_step(trained, size, graphs):
+    engine = InlineEngine(trained.target, **trained.flags | size | graphs)
+    plan, most, draw = engine.core.plan, engine.worker.scheduler_config.drafting.max_drafts, Random(0)
+    engine.core.plan = lambda: plan(None, draw.choice([1, draw.randint(0, most)]))
+    submits = [Submit(id, prompt, SamplingParams(25, temperature=0.3, seed=1)) for id, prompt in enumerate(PROMPTS)]
+    drafted, plain = (each.run(submits) for each in (engine, InlineEngine(trained.target)))
+    assert all(drafted[key].tokens == reply.tokens for key, reply in plain.items())
+    assert engine.core.counters().accepted_drafts
 
 
 def test_a_large_batch_verifies_shorter_drafts(checkpoint, tmp_path):

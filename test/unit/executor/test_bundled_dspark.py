@@ -63,7 +63,10 @@ def test_a_missing_head_or_the_wrong_algorithm_is_named(bundle, checkpoint, tmp_
     other = reconfigure(bundle, tmp_path / "other", dspark_n_routed_experts=4)
     for pair, complaint in (
         (Pair("nextn", bundle), "in place of a multi-token-prediction layer; use --speculative-algorithm DSPARK"),
-        (Pair("dspark", checkpoint("deepseek_v4")), "bundles no DSpark head; give --speculative-draft-model-path"),
+        (
+            Pair("dspark", checkpoint("deepseek_v4")),
+            "bundles no DSpark head; give a draft's folder as --speculative-draft-model-path",
+        ),
         (Pair("dspark", without), "saved without its DSpark head"),
         (Pair("dspark", other), "sets dspark_n_routed_experts to 4"),
         (Pair("dspark", checkpoint(), bundle), "only for DeepSeek-V4"),

@@ -200,7 +200,9 @@ def _predictor(target: ModelConfig, number: int) -> ModelConfig:
 
 def _read_own_dspark(file: ConfigFile, target: ModelConfig) -> DraftConfig:
     if not bundles_dspark(file):
-        raise StartupError(f"{file.path.parent} bundles no DSpark head; give --speculative-draft-model-path.")
+        raise StartupError(
+            f"{file.path.parent} bundles no DSpark head; give a draft's folder as --speculative-draft-model-path."
+        )
     return read_block_draft(file, _tensor_names(file.path.parent), target)
 
 
