@@ -85,7 +85,8 @@ def check_chats(router, decode, oracle, new_tokens, tolerance):
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(prompt), new_tokens)
         expected = oracle.logits(prompt, [0]).log_softmax(-1).max().item()
         assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(expected, abs=tolerance)
-    assert decode.computed_tokens() == len(chats) and decode.metric("baton:draft_verifications_total") > 0
+    # Only decode has the head, and so it computes each prompt's tail.
+    assert decode.computed_tokens() == len(chats) * (128 + 1) and decode.metric("baton:draft_verifications_total") > 0
     prompt = random_prompt(400)
     oracle.check_result(prompt, router.generate(greedy(prompt, new_tokens)), new_tokens, tolerance)
 
