@@ -55,6 +55,11 @@ def attention(kernels, n, dtype, q_heads, kv_heads, page_size, head_dim, cache_d
     kernels.prefill_attention(*paged, vector(n + 1), 0.1, window, firsts)
 
 
+def attention_by_blocks(kernels):
+    q, table = torch.empty(64, 16, 128, dtype=torch.bfloat16), torch.empty(2, 32, dtype=torch.int32)
+    kernels.prefill_attention(q, *caches(q.dtype, 4, 32, 128), table, vector(2), vector(2), vector(3), 0.1, block=32)
+
+
 def rope(kernels, n, q_heads, kv_heads, page_size, head_dim, norm_dtype, rotary_dim, cache_dtype=torch.bfloat16):
     qkv = torch.empty(n, (q_heads + 2 * kv_heads) * head_dim, dtype=torch.bfloat16)
     norm = norm_dtype and torch.empty(head_dim, dtype=norm_dtype)
@@ -109,6 +114,7 @@ def unusual_shapes(kernels):
     attention(kernels, 2, torch.bfloat16, 9, 3, 6, 80)
     attention(kernels, 2, torch.bfloat16, 14, 2, 1, 256)
     attention(kernels, 2, torch.float32, 14, 2, 16, 256)
+    attention_by_blocks(kernels)
 
 
 def wide_shapes(kernels):
