@@ -53,6 +53,11 @@ SHAPES = {
     "gpt-oss-120b": recent.GPT_OSS_120B,
     "Kimi-K2.5": recent.KIMI_K2_5,
     "MiniMax-M2.7": recent.MINIMAX_M2_7,
+    "SDAR-8B": _decoder("sdar", 151936, 4096, 12288, 32, 8, head_dim=128),
+    "SDAR-30B-A3B": _decoder("sdar_moe", 151936, 2048, 6144, 32, 4, head_dim=128)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "LLaDA2.0-mini": _decoder("llada2_moe", 157184, 2048, 5120, 16, 4, head_dim=128, partial_rotary_factor=0.5)
+    | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "n_group": 8, "topk_group": 4},
     "Llama-3.1-8B-NVFP4": _LLAMA_8B | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "Llama-3.1-8B-AWQ": _LLAMA_8B | {"quantization_config": {"quant_method": "awq"}},
     "Llama-3.1-8B-GPTQ": _LLAMA_8B | {"quantization_config": {"quant_method": "gptq", "desc_act": True}},
