@@ -10,7 +10,7 @@ from baton.config.router_compat import add_router_flags, check_metrics_host
 from baton.config.sglang_compat import SHARED_VALUES
 from baton.core.config import Targets
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
-from baton.server.gateway.selectors import PodSelectors, read_selector
+from baton.server.gateway.label_selectors import PodSelectors, read_selector
 from baton.utils.auth import inherited_collector, peer_secret, take_keys, warn_if_exposed
 from baton.utils.cors import add_routers_spelling, read_origins
 from baton.utils.errors import StartupError

@@ -10,7 +10,7 @@ from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE
 from baton.core.messages import Load, Source
 from baton.core.plan import MAX_SPLIT_BLOCK, DpMetadata, SpanKind
 from baton.core.queues import RequestQueue
-from baton.core.request import Stage
+from baton.core.request import Status
 from simulation.scenario import NEVER, SHARED_ROOMS
 
 _MEASURED = ("timed_tokens", "timed_s", "ended_replies", "reply_tokens", "cost_per_s", "prefill_busy_s")
@@ -21,7 +21,7 @@ _LASTING = "free_rows", "totals", "_queues", "_revoked", "sources"
 def check_references(rank):
     scheduler, pool = rank.core.scheduler, rank.core.scheduler.cache.pool
     asked = {*rank.core.peers._asked.values(), *rank.core.peers.reads.values()}
-    holders = list(_held_by_tables([holder.table for holder in (*scheduler.holders(), *asked)]))
+    holders = list(_held_by_tables([holder.table for holder in (*scheduler.queues.admitted(), *asked)]))
     holders += [plan.pins for plan in rank.plans]
     holders += [lent.entries for lent in rank.core.lender.leases.values()]
     for read in (read for id, read in rank.reads.items() if id not in rank.core.peers.reads):
@@ -31,11 +31,15 @@ def check_references(rank):
     _check_pool(pool, holders + [each.on_device for each in pins])
     _check_pool(scheduler.cache.radix.host_pool, [each.on_host for each in pins])
     assert rank.core.receiver.quarantined_blocks == len(_quarantined_blocks(rank)), "the quarantine is miscounted"
-    rows = sorted([*scheduler.free_rows, *scheduler.withheld_rows, *(request.row for request in scheduler.running)])
+    rows = sorted(
+        [*scheduler.free_rows, *scheduler.withheld_rows, *(request.row for request in scheduler.queues.running)]
+    )
     assert rows == list(range(rank.config.max_running)), "rows are not conserved"
-    prefilling = {request for request in scheduler.running if request.computed < request.prompt_end}
-    context = sum(request.length for request in scheduler.running if not request.is_for_peer)
-    assert (set(scheduler.prefilling), scheduler.context_tokens) == (prefilling, context), "a running total has drifted"
+    prefilling = {request for request in scheduler.queues.running if request.computed < request.prompt_end}
+    context = sum(request.length for request in scheduler.queues.running if not request.is_for_peer)
+    assert (set(scheduler.queues.prefilling), scheduler.queues.context_tokens) == (prefilling, context), (
+        "a running total has drifted"
+    )
 
 
 def _check_pool(pool, holders):
@@ -80,7 +84,7 @@ def _quarantined_blocks(rank):
 
 
 def check_windows(rank):
-    for request in rank.core.scheduler.running:
+    for request in rank.core.scheduler.queues.running:
         for group, entries in zip(rank.layout.groups, request.table.entries, strict=True):
             if request.input_length and not group.recurrent:
                 assert HOLE not in entries[entries.count(HOLE) :], "a request holds a block behind its window"
@@ -133,7 +137,9 @@ def check_no_decode_starves(rank, plan):
     rows, stages = {span.row for span in plan.spans}, rank.config.stages
     counts = stages == 1 or not plan.new_requests
     block = rank.config.block_tokens
-    left_out = (r for r in rank.core.scheduler.running if r.row not in rows and r.chunk_end == r.scheduled + block)
+    left_out = (
+        r for r in rank.core.scheduler.queues.running if r.row not in rows and r.chunk_end == r.scheduled + block
+    )
     if block > 1:
         runnable = (r for r in left_out if r.scheduled >= r.prompt_end and r.passes < (2 if stages == 1 else 1))
     else:
@@ -147,7 +153,7 @@ def check_computed_once(node, rank):
     for outgoing in rank.core.sender._outgoing.values():
         if outgoing.room >= SHARED_ROOMS and outgoing.room not in node.rooms_of_lone_aborts:
             other, earlier = node.computed_rooms.get(outgoing.room, (rank, outgoing))
-            was_given_up = earlier.lease is None and earlier.request.stage is Stage.DONE
+            was_given_up = earlier.lease is None and earlier.request.status is Status.DONE
             assert other is rank or was_given_up, "a prompt is computed on two ranks"
             node.computed_rooms[outgoing.room] = rank, outgoing
 
@@ -201,4 +207,4 @@ def _check_empty(rank):
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"
     assert not core.scheduler._shared_rows._holders, "a request that has left its row is remembered"
-    assert not any(map(any, core.scheduler.totals.values())), "the totals of the queues have drifted"
+    assert not any(map(any, core.scheduler.queues.totals.values())), "the totals of the queues have drifted"

@@ -18,21 +18,21 @@ class Balancing:
     def place(self, submit):
         """Returns the nodes that write the reply and compute the prompt, of which either may be None."""
         estimators, length = self._update(), len(submit.prompt)
-        writers = [node for node in estimators if node.config.context_length >= self._world.scenario.context_length]
-        if not writers:
+        candidates = [node for node in estimators if node.config.context_length >= self._world.scenario.context_length]
+        if not candidates:
             return None, None
         options = {node: Option(estimator, length, estimator.cost(0, length)) for node, estimator in estimators.items()}
         reply = Work(0, length, submit.n, submit.params.max_new_tokens)
 
-        def prefills_of(writer):
-            return [node for node in estimators if node.is_prefill and node is not writer]
+        def prefills_of(decoder):
+            return [node for node in estimators if node.is_prefill and node is not decoder]
 
-        placement = place(options, self.targets, writers, prefills_of, self._world.rng.choice)
+        placement = place(options, self.targets, candidates, prefills_of, self._world.rng.choice)
         assert min(placement.first_token_s, placement.own_s) >= 0, "a prediction is negative, or NaN"
-        estimators[placement.writer].expect(next(self._world.numbers), reply, self._world.clock.now)
+        estimators[placement.decode].expect(next(self._world.numbers), reply, self._world.clock.now)
         if placement.is_spill:
-            self._world.seen[f"spill to {'prefill' if placement.writer.is_prefill else 'decode'}"] += 1
-        return placement.writer, placement.prefill
+            self._world.seen[f"spill to {'prefill' if placement.decode.is_prefill else 'decode'}"] += 1
+        return placement.decode, placement.prefill
 
     def _update(self):
         now, before = self._world.clock.now, self._estimators

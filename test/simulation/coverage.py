@@ -5,7 +5,7 @@ from baton.core.handoff.protocol import Cancel, Confirmed, Want
 from baton.core.kv_cache.layout import HOLE
 from baton.core.messages import Prefill, Submit, total
 from baton.core.plan import SpanKind
-from baton.core.request import Role, Stage
+from baton.core.request import Role, Status
 from baton.core.sources.prefetcher import Prefetch
 
 
@@ -14,7 +14,7 @@ def note_tick(seen, core, now):
         seen["optimistic prefill expired"] += (deadline := rank.sender.deadline_s) is not None and deadline <= now
         seen["fallbacks over several turns"] += rank.receiver.needs_tick
         seen["reservations over several turns"] += (
-            rank.scheduler.fetch_budget <= 0 < len(rank.scheduler.queued_receives)
+            rank.scheduler.fetch_budget <= 0 < len(rank.scheduler.queues.queued_receives)
         )
 
 
@@ -25,9 +25,9 @@ def note_state(seen, core):
         what = "read" if isinstance(arrival, Prefetch) else "hand-off" if waiter.role is Role.RECEIVE else "prefill"
         seen[f"shared: {what}"] += arrival.request is not waiter
     seen["a peer is served from the host tier"] += any(not lent.entries for lent in core.lender.leases.values())
-    running = core.scheduler.running
+    running = core.scheduler.queues.running
     seen["a request has overtaken"] += any(request.has_overtaken for request in running)
-    seen["a fork leads others"] += any(request.pending_forks for request in core.scheduler.ready)
+    seen["a fork leads others"] += any(request.pending_forks for request in core.scheduler.queues.ready)
     for request in running if len(running) > 1 else ():
         if request.table.allocated_length <= request.computed and request.lacks_prompt_blocks:
             seen[f"waits for window blocks: {request.role.name.lower()}"] += 1
@@ -38,11 +38,11 @@ def note_abort(seen, core, abort):
     if (outgoing := core.sender._callers.get(abort.id)) is not None:
         requests.append(outgoing.request)
     for request in requests:
-        if (current := core.receiver._incoming.get(request)) is not None and request.stage is Stage.FETCHING:
-            stage = "reading" if current.open_reads else current.phase.name.lower()
+        if (current := core.receiver._incoming.get(request)) is not None and request.status is Status.FETCHING:
+            status = "reading" if current.open_reads else current.phase.name.lower()
         else:
-            stage = "in flight" if request.has_step_in_flight else request.stage.name.lower()
-        seen[f"abort: {request.role.name.lower()}, {stage}"] += 1
+            status = "in flight" if request.has_step_in_flight else request.status.name.lower()
+        seen[f"abort: {request.role.name.lower()}, {status}"] += 1
         if request.has_step_in_flight and core.scheduler.config.stages > 1:
             seen["abort: in a pipeline"] += 1
         if request.table.borrowed:

@@ -13,7 +13,7 @@ from simulation.scenario import draw_shares, draw_worker
 from simulation.scheduler import Scheduler
 
 FLUSH, DRAIN = "flush", "drain"
-IN_PLACE, RETRACT, VACATE, UPDATE = PAUSES = "in place", "retract", "vacate", "update"
+IN_PLACE, RETRACT, RELEASE, UPDATE = PAUSES = "in place", "retract", "release", "update"
 
 
 def _noting_rooms(sender, given_up):
@@ -211,8 +211,8 @@ def _set_paused(is_paused, core):
 
 def _act_in_pause(purpose, weights, controller):
     for core in controller.ranks if purpose != IN_PLACE else ():
-        core.vacate() if purpose == VACATE else core.retract()
-        if purpose == VACATE and not core.is_reading:
+        core.release_cache() if purpose == RELEASE else core.retract()
+        if purpose == RELEASE and not core.is_reading:
             assert not core.scheduler.cache.pool.held, "a vacated cache is still in use"
         if purpose == UPDATE:
             core.change_weights(weights)

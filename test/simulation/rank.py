@@ -37,7 +37,7 @@ class Flight:
         self.plan, self._since = plan, rank.allocations
         scheduler = rank.core.scheduler
         self._salts = (
-            {r.row: r.salt + scheduler.weights.digest for r in scheduler.running} if plan.new_requests else None
+            {r.row: r.salt + scheduler.weights.digest for r in scheduler.queues.running} if plan.new_requests else None
         )
         self._stages = iter(rank.stages)
 

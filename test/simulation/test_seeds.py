@@ -51,7 +51,7 @@ PATHS = [
     *(f"lockstep: {what}" for what in ("a rank stands by", "all ranks work", "all ranks decode")),
     *(f"pipeline: {what}" for what in ("a token goes back", "a request waits for the next plan", "retractions")),
     *("pipeline: full, with overlap", "pipeline: a plan with no output", "abort: in a pipeline"),
-    *(f"pause: {purpose}" for purpose in ("in place", "retract", "vacate", "update")),
+    *(f"pause: {purpose}" for purpose in ("in place", "retract", "release", "update")),
     *("prompt scored", "weights changed mid-reply", "fallback: mismatch", "cancel: the decode worker has paused"),
     *(f"block: {what}{where}" for what in ("refined", "committed") for where in ("", " in a pipeline")),
     *("block: beside a prompt", "migrated: blocks", "block draft", "hand-off without a tail"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from baton import core as core_package
+from baton.core import load
 from baton.core.config import SchedulerConfig
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Cause, Dial, LinkDown, LinkUp, Received
@@ -15,7 +16,6 @@ from baton.core.handoff.protocol import Want
 from baton.core.kv_cache.radix_cache import RadixCache
 from baton.core.messages import Abort, Bootstrap, Prefill, SamplingParams, Submit
 from baton.core.plan import StepResult
-from baton.core.scheduler import Scheduler
 from baton.core.tokens import packed
 from support.stages import QUICK_INTEGRATION
 from unit.core.rig import DECODE, PAGE_SIZE, Rig
@@ -215,7 +215,7 @@ def test_admitting_many_at_once_costs_each_the_same():
 
 
 def test_a_walk_over_the_queue_is_caught(monkeypatch):
-    monkeypatch.setattr(Scheduler, "backlog", property(lambda self: sum(r.schedulable_length for r in self.queued)))
+    monkeypatch.setattr(load, "_waiting_cost", lambda own, _: sum(r.schedulable_length for r in own.queues.queued))
     assert grows(a_queue_over_dp_ranks)
 
 

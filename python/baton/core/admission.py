@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from baton.core.kv_cache.manager import BlockTable
 from baton.core.messages import Activity, FinishReason, PromptReport
 from baton.core.queues import Totals, WaitingQueue
-from baton.core.request import PRECEDENCE, WAITING_HOLDERS, Request, Role, Stage
+from baton.core.request import ADMITTED_WITHOUT_ROW, PRECEDENCE, Request, Role, Status
 
 if TYPE_CHECKING:
     from baton.core.scheduler import Scheduler
 
 
 @dataclass
-class _Rivals:
+class _RunningTotals:
     """Sums over the running requests with which a waiting request of some urgency competes."""
 
     urgency: tuple[bool, int]
@@ -48,9 +48,9 @@ class Admission:
     """Reserves blocks for waiting requests, all of a prompt's or none, and leaves headroom for those that run."""
 
     def __init__(self, scheduler: "Scheduler") -> None:
-        self._scheduler, self._cache = scheduler, scheduler.cache
+        self._scheduler, self._queues, self._cache = scheduler, scheduler.queues, scheduler.cache
         # Sums over the running requests. They are kept while a turn admits, which would otherwise be quadratic.
-        self._rivals: _Rivals | None = None
+        self._running: _RunningTotals | None = None
         self._running_headroom: int | None = None
 
     def admit(self) -> bool:
@@ -60,52 +60,51 @@ class Admission:
         first and the shortest of a queue are ever looked at, and one that did not fit is not looked up again until it
         might.
         """
-        self._rivals = self._running_headroom = None
+        self._running = self._running_headroom = None
         while queues := self._open_queues():
             first = min((queue[0] for queue in queues), key=PRECEDENCE)
             if self._reserve(first):
                 continue
-            if victim := self._gives_way_to(first):
-                self._rivals = self._running_headroom = None
+            if victim := self._victim_for(first):
+                self._running = self._running_headroom = None
                 if not self._scheduler.preempt(victim):
                     return False
-            elif not (self._may_be_passed(first) and any(self._pass(queue.shortest, first) for queue in queues)):
+            elif not (self._may_be_overtaken(first) and any(self._overtake(queue.shortest, first) for queue in queues)):
                 break
         self._cache.host.write_back()
         return True
 
     def _open_queues(self) -> list[WaitingQueue]:
         """The queues whose first request waits for nothing but room."""
-        scheduler = self._scheduler
-        incoming = [queue for queue in scheduler.queued_receives.values() if not queue.is_closed]
-        if incoming and scheduler.ready:  # rows are short, so no peer is behind the others
+        incoming = [queue for queue in self._queues.queued_receives.values() if not queue.is_closed]
+        if incoming and self._queues.ready:  # rows are short, so no peer is behind the others
             incoming = [min(incoming, key=lambda queue: queue[0].precedence)]
         queues = [queue for queue in incoming if self._may_fetch(queue[0])]
-        if scheduler.queued and self._may_compute(scheduler.queued[0]):
-            queues.append(scheduler.queued)
+        if self._queues.queued and self._may_compute(self._queues.queued[0]):
+            queues.append(self._queues.queued)
         return queues
 
     def _may_compute(self, request: Request) -> bool:
         """Whether a prompt could run in the next step. Admitted no sooner, it finds the prefixes of those before it."""
         scheduler = self._scheduler
-        if scheduler.ready and not scheduler.outranks(request, scheduler.ready[0]):
+        if self._queues.ready and not scheduler.outranks(request, self._queues.ready[0]):
             return False
-        if scheduler.prefetching and scheduler.fetch_budget <= 0:
+        if self._queues.prefetching and scheduler.fetch_budget <= 0:
             return False
         if (
-            len(scheduler.prefetching) >= scheduler.config.max_prefetches
-            and request.urgency >= scheduler.prefetching[-1].urgency
+            len(self._queues.prefetching) >= scheduler.config.max_prefetches
+            and request.urgency >= self._queues.prefetching[-1].urgency
         ):
             return False
-        if (rivals := self._rivals) is None or rivals.urgency != request.urgency:
-            rivals = self._rivals = _Rivals(request.urgency)
-            for other in scheduler.running:
-                rivals.add(other, self._cache.has_windows)
-        if rivals.lack_blocks or (rivals.rows == scheduler.config.max_running and not scheduler.row_for(request)):
+        if (running := self._running) is None or running.urgency != request.urgency:
+            running = self._running = _RunningTotals(request.urgency)
+            for other in self._queues.running:
+                running.add(other, self._cache.has_windows)
+        if running.lack_blocks or (running.rows == scheduler.config.max_running and not scheduler.row_for(request)):
             return False
         return (
-            not rivals.fill_a_step(request, scheduler.config.chunk_tokens)
-            and rivals.setup_tokens < scheduler.config.setup_tokens
+            not running.fill_a_step(request, scheduler.config.chunk_tokens)
+            and running.setup_tokens < scheduler.config.setup_tokens
         )
 
     def _may_fetch(self, request: Request) -> bool:
@@ -114,32 +113,34 @@ class Admission:
             return False
         # Fetched requests take rows first, so a steady flow of them would starve an earlier one that waits for a row.
         if (
-            scheduler.queued
-            and scheduler.queued[0].precedence < request.precedence
-            and (scheduler.ready or not scheduler.free_rows)
+            self._queues.queued
+            and self._queues.queued[0].precedence < request.precedence
+            and (self._queues.ready or not scheduler.free_rows)
         ):
             return False
-        if any(r.table.allocated_length <= r.scheduled for r in self._lacking_blocks(scheduler.running)):
+        if any(r.table.allocated_length <= r.scheduled for r in self._lacking_blocks(self._queues.running)):
             return False
         if request.is_migrating or all(
-            scheduler.outranks(request, q[0]) for q in (scheduler.fetching, scheduler.ready) if q
+            scheduler.outranks(request, q[0]) for q in (self._queues.fetching, self._queues.ready) if q
         ):
             return True
-        own = scheduler.fetching_from.get(request.peer, Totals())
+        own = self._queues.fetching_from.get(request.peer, Totals())
         if own.requests >= scheduler.config.max_fetches:
             return False
         blocks, limit = self._cache.blocks_for(request.length), scheduler.config.fetch_share * self._cache.pool.capacity
-        if scheduler.totals[Stage.FETCHING].blocks + scheduler.totals[Stage.READY].blocks + blocks <= limit:
+        if self._queues.totals[Status.FETCHING].blocks + self._queues.totals[Status.READY].blocks + blocks <= limit:
             return True
         # A slow peer may hold the whole budget. Each of the others still gets its even part of it, or one prompt.
-        return not scheduler.ready and (not own.requests or own.blocks + blocks <= limit / len(scheduler.fetching_from))
+        return not self._queues.ready and (
+            not own.requests or own.blocks + blocks <= limit / len(self._queues.fetching_from)
+        )
 
-    def _has_place(self, request: Request) -> bool:
+    def _has_row(self, request: Request) -> bool:
         """Whether a row is free. Only one prompt at a time may lack blocks, so two never wait for each other's."""
         scheduler = self._scheduler
         if request.role is Role.RECEIVE:
             return True
-        return bool(scheduler.free_rows) and not self._lacking_blocks(scheduler.running)
+        return bool(scheduler.free_rows) and not self._lacking_blocks(self._queues.running)
 
     def _lacking_blocks(self, running: Iterable[Request]) -> list[Request]:
         return [r for r in running if r.lacks_prompt_blocks] if self._cache.has_windows else []
@@ -153,42 +154,42 @@ class Admission:
     def _turn_headroom_blocks(self) -> int:
         scheduler = self._scheduler
         if self._running_headroom is None:
-            self._running_headroom = sum(map(scheduler.headroom_of, scheduler.running))
+            self._running_headroom = sum(map(scheduler.headroom_of, self._queues.running))
         return self._running_headroom + scheduler.waiting_headroom_blocks
 
-    def _gives_way_to(self, request: Request) -> Request | None:
+    def _victim_for(self, request: Request) -> Request | None:
         """The request to preempt for a waiting one. Lower priorities go only if together they hold what it lacks."""
         scheduler = self._scheduler
         if (
             request.role is Role.OPTIMISTIC
             or self._cache.host.is_offloading
-            or (last := scheduler.last_holder()) is None
+            or (last := self._queues.next_victim()) is None
         ):
             return None
         if last.role is Role.OPTIMISTIC:
             return last
         if not scheduler.outranks(request, last):
             return None
-        held = sum(scheduler.blocks_of(r) for r in scheduler.running if scheduler.outranks(request, r))
-        if scheduler.ready and scheduler.outranks(request, scheduler.ready[0]):
-            held += scheduler.totals[Stage.READY].blocks + scheduler.totals[Stage.READY].headroom_blocks
+        held = sum(scheduler.blocks_of(r) for r in self._queues.running if scheduler.outranks(request, r))
+        if self._queues.ready and scheduler.outranks(request, self._queues.ready[0]):
+            held += self._queues.totals[Status.READY].blocks + self._queues.totals[Status.READY].headroom_blocks
         if not request.needs_blocks:  # it has lacked a row so far
             self._give_up(request, *self._look_up(request)[:2])
         if self._spare_blocks(request) + held < request.needs_blocks:
             return None
-        return last if self._has_place(request) else scheduler.row_for(request)
+        return last if self._has_row(request) else scheduler.row_for(request)
 
-    def _may_be_passed(self, blocked: Request) -> bool:
+    def _may_be_overtaken(self, blocked: Request) -> bool:
         """Whether a blocked request waits for some that came before it, so that those which pass cannot starve it."""
         scheduler = self._scheduler
-        holders = scheduler.holding_queues
-        if not self._has_place(blocked) or all(r.has_overtaken for queue in holders for r in islice(queue, 1)):
+        firsts = (r for queue in self._queues.admitted_queues for r in islice(queue, 1))
+        if not self._has_row(blocked) or all(r.has_overtaken for r in firsts):
             return False
-        overtaking = sum(scheduler.blocks_of(r) for r in scheduler.running if r.has_overtaken)
-        overtaking += sum(scheduler.totals[stage].overtaking_blocks for stage in WAITING_HOLDERS)
+        overtaking = sum(scheduler.blocks_of(r) for r in self._queues.running if r.has_overtaken)
+        overtaking += sum(self._queues.totals[status].overtaking_blocks for status in ADMITTED_WITHOUT_ROW)
         return self._spare_blocks(blocked) + overtaking < blocked.needs_blocks
 
-    def _pass(self, request: Request, blocked: Request) -> bool:
+    def _overtake(self, request: Request, blocked: Request) -> bool:
         if request is blocked or request.urgency != blocked.urgency:
             return False
         return (request.role is not Role.RECEIVE or self._may_fetch(request)) and self._reserve(request, overtakes=True)
@@ -197,7 +198,7 @@ class Admission:
         """Takes blocks for all of a request's known tokens, or none. Only window groups get theirs as they go."""
         scheduler = self._scheduler
         cache, fetches = self._cache, request.role is Role.RECEIVE
-        if not self._has_place(request):
+        if not self._has_row(request):
             return False
         # It needs fewer blocks than last time only by those that it can now share with others.
         if self._spare_blocks(request) + cache.shared_blocks - request.shared_blocks < request.needs_blocks:
@@ -216,7 +217,7 @@ class Admission:
         if scheduler.prefetcher.holds_back(request, cached, needed + scheduler.headroom_of(request)):
             cache.pool.release(table)
             scheduler.fetch_budget -= request.length  # it has been looked up, and no step bounds that
-            scheduler.move(request, Stage.PREFETCHING)
+            scheduler.move(request, Status.PREFETCHING)
             return True
         if request.role is Role.PRECOPY:
             cache.pool.release(table)
@@ -230,7 +231,7 @@ class Admission:
             request.report = PromptReport(request.hits(cached), scheduler.now_s - request.arrived_s)
             scheduler.counters.count_hits(request.report.hits)
         scheduler.prefetcher.claim(request)
-        scheduler.move(request, Stage.FETCHING if fetches else Stage.READY)
+        scheduler.move(request, Status.FETCHING if fetches else Status.READY)
         if fetches:
             scheduler.fetch_budget -= request.length
         else:
@@ -255,13 +256,13 @@ class Admission:
 
     def _begin_prefill(self, request: Request) -> None:
         scheduler = self._scheduler
-        is_alone = len(scheduler.ready) == 1
+        is_alone = len(self._queues.ready) == 1
         scheduler.assign_rows()
         scheduler.advance(request, request.computed)
         scheduler.stretch(request)
         if not is_alone:
-            self._rivals = self._running_headroom = None
-        elif request.stage is Stage.RUNNING:
+            self._running = self._running_headroom = None
+        elif request.status is Status.RUNNING:
             self._running_headroom = (self._running_headroom or 0) + scheduler.headroom_of(request)
-            if self._rivals is not None:
-                self._rivals.add(request, self._cache.has_windows)
+            if self._running is not None:
+                self._running.add(request, self._cache.has_windows)

@@ -15,7 +15,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from baton.core.config import Targets, attention_cost
+from baton.core.config import Targets
+from baton.core.cost_model import attention_cost
 from baton.core.messages import Load
 from baton.core.step_times import prompt_slack_s
 
@@ -201,8 +202,8 @@ class Option(NamedTuple):
 class Placement(NamedTuple, Generic[W]):
     """Where a request goes."""
 
-    writer: W  # of the reply
-    prefill: W | None  # None if the writer computes the prompt too
+    decode: W  # it decodes the reply, whatever its role
+    prefill: W | None  # None if that worker computes the prompt too
     first_token_s: float  # as predicted
     own_s: float  # what it would take with no other prompt before it
     is_spill: bool = False
@@ -229,15 +230,15 @@ class Admission:
 def place(
     options: Mapping[W, Option],
     targets: Targets,
-    writers: Sequence[W],
+    candidates: Sequence[W],
     prefills_of: Callable[[W], Sequence[W]],
     prefer: Callable[[Sequence[W]], W],
 ) -> Placement[W]:
-    """Places a request. `writers` could write its reply, and `prefer` chooses among decode workers with room."""
+    """Places a request. `candidates` could decode its reply, and `prefer` chooses among decode workers with room."""
     patience_s = _SPILL_WAIT * targets.ttft_s
     prefill_s = {worker: option.estimator.prefill_s(option.cost) for worker, option in options.items()}
-    room_s = {w: options[w].estimator.room_s(options[w].tokens) for w in writers}
-    decodes = [worker for worker in writers if not options[worker].estimator.is_prefill] or writers
+    room_s = {w: options[w].estimator.room_s(options[w].tokens) for w in candidates}
+    decodes = [worker for worker in candidates if not options[worker].estimator.is_prefill] or candidates
     soonest_s = max(patience_s, min(room_s[worker] for worker in decodes))
     decode = prefer([worker for worker in decodes if room_s[worker] <= soonest_s])
     prefill = min(prefills_of(decode), key=prefill_s.__getitem__, default=None)
@@ -249,7 +250,7 @@ def place(
     if usual.first_token_s <= usual.own_s + patience_s:
         return usual
     # A prefill worker writes a reply only for lack of room elsewhere, and if few prompts would be slowed by that.
-    idle = [w for w in writers if room_s[decode] > patience_s and options[w].estimator.prefill_s(0) <= patience_s]
+    idle = [w for w in candidates if room_s[decode] > patience_s and options[w].estimator.prefill_s(0) <= patience_s]
     both = min([*decodes, *idle], key=lambda worker: room_s[worker] + prefill_s[worker])
     spill = Placement(both, None, room_s[both] + prefill_s[both], usual.own_s, is_spill=prefill is not None)
     return spill if spill.first_token_s < usual.first_token_s else usual

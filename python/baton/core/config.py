@@ -1,8 +1,6 @@
-"""The scheduler's settings, and the cost model by which it balances prefill among DP ranks."""
+"""The scheduler's settings."""
 
-import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -104,9 +102,8 @@ class SchedulerConfig:
     is_decode_worker: bool = False
     fetch_share: float = 0.5  # the most of the pool that requests without a row may reserve
     max_fetches: int = 512  # from one peer at a time
-    fetch_tokens_in_a_turn: int = (
-        1 << 16
-    )  # once it has reserved or received this many, a prompt waits for the next turn
+    # Once it has reserved or received this many, a prompt waits for the next turn.
+    fetch_tokens_in_a_turn: int = 1 << 16
     fallbacks_in_a_turn: int = 256  # of a lost peer's hand-offs that hold no blocks
     # Replaces chunk_tokens while others decode, for failed hand-offs and for what a decode worker has preempted.
     fallback_chunk_tokens: int = 512
@@ -130,36 +127,3 @@ def verified_limit(max_running: int) -> int:
 def prefix_of(length: int, block_tokens: int) -> int:
     """How many of so many tokens a hand-off moves: all before the last, or before the block that has the last."""
     return (length - 1) // block_tokens * block_tokens
-
-
-_MIN_SHARE = 0.5  # of a full step; below it, what every step costs outweighs the waiting that is saved
-
-
-def prefill_cost(start: int, end: int, config: SchedulerConfig) -> float:
-    """The estimated cost of a prefill chunk, in units of one token's GEMMs."""
-    return attention_cost(start, end, config.attention_tokens)
-
-
-def attention_cost(start: int, end: int, attention_tokens: float) -> float:
-    """The `prefill_cost` for a gateway, which has no scheduler's settings."""
-    return (end - start) * (1 + (start + end) / (2 * attention_tokens))
-
-
-def cost_of_prompts(tokens: int, squared_tokens: int, config: SchedulerConfig) -> float:
-    """The `prefill_cost` of whole prompts, from the sums of their lengths and of the squares of those."""
-    return tokens + squared_tokens / (2 * config.attention_tokens)
-
-
-def tokens_within(start: int, cost_budget: float, config: SchedulerConfig) -> int:
-    """How many tokens from `start` on cost the budget, rounded up."""
-    scale = config.attention_tokens
-    return math.ceil(math.sqrt((scale + start) ** 2 + 2 * scale * cost_budget) - scale - start)
-
-
-def common_cost_budget(backlogs: Sequence[float], config: SchedulerConfig) -> float:
-    """The prefill cost that each DP rank may take on in a step.
-
-    The slowest sets the pace, so it is what three in four can fill.
-    """
-    full = prefill_cost(0, config.chunk_tokens, config)
-    return min(full, max(_MIN_SHARE * full, sorted(backlogs)[(len(backlogs) - 1) // 4]))

@@ -26,7 +26,7 @@ class DataParallelController:
     ) -> None:
         """It has a `share` of the worker's DP ranks, or all. Each run of `in_lockstep` ranks takes steps together."""
         self._share = share or range(config.dp_ranks)
-        self.ranks = [EngineCore(layout, config, dp_rank) for dp_rank in self._share]
+        self.ranks = [EngineCore(layout, config, dp_rank, in_lockstep > 1) for dp_rank in self._share]
         self._in_lockstep = in_lockstep
         self._groups = {
             first: DpAttentionGroup(list(own), config, range(first, first + in_lockstep))
@@ -124,10 +124,7 @@ class DataParallelController:
     def take_totals(self) -> tuple[list[RankTotals], int]:
         """What the coordinator places requests by, and the number that have arrived since it was last told."""
         arrivals, self._arrivals = self._arrivals, 0
-        totals = [rank.totals() for rank in self.ranks]
-        if self._in_lockstep == 1:
-            totals = [own._replace(cost=own.cost + r.cost_in_flight) for own, r in zip(totals, self.ranks, strict=True)]
-        return totals, arrivals
+        return [rank.totals() for rank in self.ranks], arrivals
 
     def take_outputs(self) -> list[Output]:
         return [output for rank in self.ranks for output in rank.take_outputs()]
@@ -164,9 +161,9 @@ class DataParallelController:
         for rank in self.ranks:
             rank.retract()
 
-    def vacate(self) -> None:
+    def release_cache(self) -> None:
         for rank in self.ranks:
-            rank.vacate()
+            rank.release_cache()
 
     def change_weights(self, weights: Weights) -> None:
         for rank in self.ranks:
@@ -219,8 +216,6 @@ class DataParallelController:
             return self.ranks[dp_rank - self._share.start]
 
         costs = [rank.placement_cost(prompt, salt, source) for rank in self.ranks]
-        if self._in_lockstep == 1:  # ranks in lockstep all wait for the steps in flight, whichever has the work
-            costs = [own._replace(cost=own.cost + r.cost_in_flight) for own, r in zip(costs, self.ranks, strict=True)]
         order = sorted(range(len(costs)), key=costs.__getitem__)
         best = [self.ranks[number] for number in order if costs[number].rows_short == costs[order[0]].rows_short]
         return next((rank for rank in best if rank.has_blocks_for(prompt, salt, source)), best[0])

@@ -5,9 +5,8 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from msgspec import structs
-
-from baton.core.config import SchedulerConfig, prefill_cost
+from baton.core.config import SchedulerConfig
+from baton.core.cost_model import prefill_cost
 from baton.core.handoff.events import Cause, HangUp, LinkDown, LinkUp, Outbox, PeerEvent, ReadDone, Received, Send
 from baton.core.handoff.links import Links
 from baton.core.handoff.protocol import Ask, Cancel, LeaseMessage, Paused, ProtocolError
@@ -16,6 +15,7 @@ from baton.core.handoff.sender import KVSender
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.radix_cache import TreeNode
 from baton.core.kv_cache.tier_calls import TierCalls, TierDone
+from baton.core.load import backlog, cost_in_flight, room_wait_s, short_blocks, uncomputed_cost
 from baton.core.messages import (
     Abort,
     Bootstrap,
@@ -30,7 +30,7 @@ from baton.core.messages import (
     Weights,
 )
 from baton.core.plan import Plan, StepResult
-from baton.core.request import Request, Role, Stage
+from baton.core.request import Request, Status
 from baton.core.scheduler import Scheduler
 from baton.core.sources.peers import Lender, PeerSource
 from baton.core.sources.tiers import HostSource, StoreSource
@@ -59,8 +59,10 @@ class RankTotals(NamedTuple):
 class EngineCore:
     """One DP rank's scheduler and both ends of its hand-offs. It does no I/O, so the simulator runs it unchanged."""
 
-    def __init__(self, layout: KVCacheLayout, config: SchedulerConfig, dp_rank: int = 0) -> None:
-        self.dp_rank = dp_rank
+    def __init__(
+        self, layout: KVCacheLayout, config: SchedulerConfig, dp_rank: int = 0, is_in_lockstep: bool = False
+    ) -> None:
+        self.dp_rank, self._is_in_lockstep = dp_rank, is_in_lockstep
         self._calls = TierCalls(dp_rank)
         self.scheduler = Scheduler(layout, config, self._calls)
         self.is_paused = False  # it plans nothing and admits nobody, but still answers its peers
@@ -109,20 +111,20 @@ class EngineCore:
         One whose prompt is still being fetched can start again, and does not count, unless it has migrated here.
         """
         scheduler = self.scheduler
-        waits = any(scheduler.totals[stage].replies for stage in (Stage.QUEUED, Stage.PREFETCHING, Stage.READY))
-        return waits or bool(self._migrated) or not all(request.is_for_peer for request in scheduler.running)
-
-    @property
-    def cost_in_flight(self) -> float:
-        """The estimated cost of the prompt tokens that are planned and not yet computed."""
-        prompts = (r for r in self.scheduler.prefilling if r.computed < r.prefix_length)
-        return sum(prefill_cost(r.computed, r.scheduled, self.scheduler.config) for r in prompts)
+        waits = any(
+            scheduler.queues.totals[status].replies for status in (Status.QUEUED, Status.PREFETCHING, Status.READY)
+        )
+        return waits or bool(self._migrated) or not all(request.is_for_peer for request in scheduler.queues.running)
 
     def totals(self) -> RankTotals:
-        scheduler, queued = self.scheduler, self.scheduler.totals[Stage.QUEUED]
-        context = scheduler.context_tokens + sum([totals.reply_tokens for totals in scheduler.totals.values()])
+        scheduler, queued = self.scheduler, self.scheduler.queues.totals[Status.QUEUED]
+        context = scheduler.queues.context_tokens + sum(
+            [totals.reply_tokens for totals in scheduler.queues.totals.values()]
+        )
         spare = scheduler.cache.pool.available - queued.blocks - queued.headroom_blocks
-        return RankTotals(scheduler.config.max_running - self._open_samples, scheduler.backlog + context, spare)
+        # Ranks in lockstep all wait for the steps in flight, whichever has the work.
+        cost = backlog(scheduler) + context + (0 if self._is_in_lockstep else cost_in_flight(scheduler))
+        return RankTotals(scheduler.config.max_running - self._open_samples, cost, spare)
 
     def placement_cost(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> PlacementCost:
         scheduler, path, totals = self.scheduler, self._path(prompt, salt, source), self.totals()
@@ -132,7 +134,7 @@ class EngineCore:
 
     def has_blocks_for(self, prompt: TokenIds, salt: str, source: Bootstrap | NoPeer | None = None) -> bool:
         """Whether a prompt would fit beside the requests that are here, with their headroom."""
-        cache, queued = self.scheduler.cache, self.scheduler.totals[Stage.QUEUED]
+        cache, queued = self.scheduler.cache, self.scheduler.queues.totals[Status.QUEUED]
         present = cache.radix.present(self._path(prompt, salt, source), on_host_too=False)
         needed = cache.blocks_for(len(prompt)) - cache.layout.resumable_pages(present, len(prompt) - 1)
         spare = cache.pool.available - queued.blocks - queued.headroom_blocks - needed
@@ -191,15 +193,11 @@ class EngineCore:
 
     def take_outputs(self) -> list[Output]:
         outputs, self.scheduler.outputs = self.scheduler.outputs, []
-        for index, output in enumerate(outputs):
+        for output in outputs:
             self._reply_tokens += len(output.tokens)
             if output.finish is not None and (samples := self._samples.get(output.id)) is not None:
-                if (request := samples.pop(output.sample)).role is Role.PRECOPY:
-                    outputs[index] = structs.replace(
-                        output, finish=structs.replace(output.finish, dp_rank=self.dp_rank)
-                    )
-                elif request.length > request.prompt_length:
-                    self._ended_replies += 1
+                request = samples.pop(output.sample)
+                self._ended_replies += request.length > request.prompt_length
                 self._open_samples -= 1
                 if not samples:
                     del self._samples[output.id]
@@ -244,11 +242,11 @@ class EngineCore:
     def retract(self) -> None:
         """Preempts every reply. Each computes or fetches its cache again after the pause."""
         self.receiver.restart("the decode worker has paused")
-        for request in [request for request in self.scheduler.holders() if not request.is_for_peer]:
+        for request in [request for request in self.scheduler.queues.admitted() if not request.is_for_peer]:
             self.scheduler.preempt(request)
         self._follow()
 
-    def vacate(self) -> None:
+    def release_cache(self) -> None:
         """Lets go of every block, except those that a read, a copy or a lease on cached pages still pins."""
         self.retract()
         self.sender.revoke("the prefill worker has released its cache")
@@ -273,13 +271,13 @@ class EngineCore:
 
     def load(self) -> Load:
         scheduler, cache = self.scheduler, self.scheduler.cache
-        queued, prefetching = scheduler.totals[Stage.QUEUED], scheduler.totals[Stage.PREFETCHING]
+        queued, prefetching = scheduler.queues.totals[Status.QUEUED], scheduler.queues.totals[Status.PREFETCHING]
         host, costs = cache.radix.host_pool, scheduler.prefetcher.costs
         return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.queued)
-            + len(scheduler.prefetching)
-            + len(scheduler.ready)
+            running=len(scheduler.queues.running),
+            waiting=len(scheduler.queues.queued)
+            + len(scheduler.queues.prefetching)
+            + len(scheduler.queues.ready)
             + self.receiver.open_receives,
             waiting_tokens=queued.tokens + prefetching.tokens,
             used_tokens=cache.layout.tokens_in(cache.pool.held),
@@ -288,11 +286,11 @@ class EngineCore:
             max_running=scheduler.config.max_running,
             unwanted=self.sender.unwanted,
             sending=self.sender.wanted,
-            awaiting_blocks=self.receiver.open_receives - len(scheduler.fetching),
-            receiving=len(scheduler.fetching),
+            awaiting_blocks=self.receiver.open_receives - len(scheduler.queues.fetching),
+            receiving=len(scheduler.queues.fetching),
             quarantined_tokens=cache.layout.tokens_in(self.receiver.quarantined_blocks),
             quarantined=self.receiver.quarantined,
-            receiving_tokens=scheduler.totals[Stage.FETCHING].tokens,
+            receiving_tokens=scheduler.queues.totals[Status.FETCHING].tokens,
             retracted=queued.retracted + prefetching.retracted,
             paused=self._open_samples if self.is_paused else 0,
             prefetching=prefetching.requests,
@@ -301,14 +299,14 @@ class EngineCore:
             host_total_tokens=cache.layout.tokens_in(host.capacity),
             timed_tokens=costs.timed_tokens,
             timed_s=costs.timed_s,
-            short_tokens=cache.layout.tokens_in(scheduler.short_blocks),
+            short_tokens=cache.layout.tokens_in(short_blocks(scheduler)),
             dp_ranks=1,
             replies=self._open_samples,
-            room_wait_s=scheduler.room_wait_s,
+            room_wait_s=room_wait_s(scheduler),
             max_streams=scheduler.max_streams,
             ended_replies=self._ended_replies,
             reply_tokens=self._reply_tokens,
-            backlog=scheduler.uncomputed_cost,
+            backlog=uncomputed_cost(scheduler),
             cost_per_s=self.times.cost_per_s,
             prefill_busy_s=self.times.prefill_busy_s,
             decode_busy_s=self.times.decode_busy_s,
@@ -319,9 +317,9 @@ class EngineCore:
     def _may_be_deadlocked(self) -> bool:
         """Whether a peer waits for a prompt that lacks blocks, and no step here can free any."""
         scheduler = self.scheduler
-        if not (self.sender.wanted and (scheduler.queued or scheduler.running)):
+        if not (self.sender.wanted and (scheduler.queues.queued or scheduler.queues.running)):
             return False
-        return all(request.chunk_end <= request.computed for request in scheduler.running)
+        return all(request.chunk_end <= request.computed for request in scheduler.queues.running)
 
     def _give_way(self) -> bool:
         """Takes blocks from a suspended stream, or from a hand-off to this worker.
@@ -329,7 +327,7 @@ class EngineCore:
         After a change of roles, either may in turn wait for that peer, whose own hand-offs hold its blocks.
         """
         scheduler = self.scheduler
-        if not scheduler.held:
+        if not scheduler.queues.held:
             return self.receiver.give_way()
         return not (scheduler.in_flight or scheduler.cache.host.is_offloading) and self.sender.give_way()
 

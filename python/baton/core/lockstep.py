@@ -28,8 +28,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.core.arithmetic import cdiv
-from baton.core.config import SchedulerConfig, common_cost_budget, prefill_cost
+from baton.core.config import SchedulerConfig
+from baton.core.cost_model import common_cost_budget, prefill_cost
 from baton.core.engine_core import EngineCore
+from baton.core.load import backlog
 from baton.core.plan import DpMetadata, Plan, SpanKind, StepResult
 from baton.core.speculation import DraftPolicy
 
@@ -148,7 +150,7 @@ class DpAttentionGroup:
 
     def plan(self) -> list[Plan] | None:
         """Returns a step that needs no agreement. If it needs one, it leaves a `proposal` instead."""
-        if self._proposed or not (self.has_room or any(rank.scheduler.has_waiting for rank in self.ranks)):
+        if self._proposed or not (self.has_room or any(rank.scheduler.queues.has_waiting for rank in self.ranks)):
             return None
         is_early = self._owed_at is not None and self._retired < self._owed_at
         if is_early and self.has_room:
@@ -256,16 +258,18 @@ class DpAttentionGroup:
 
     def _paced_streams(self) -> list[tuple[int, int]]:
         schedulers = (rank.scheduler for rank in self.ranks)
-        return [(len(each.tpots_s), len(each.running)) for each in schedulers if each.tpots_s or each.withheld_rows]
+        return [
+            (len(each.tpots_s), len(each.queues.running)) for each in schedulers if each.tpots_s or each.withheld_rows
+        ]
 
     def _backlogs(self) -> tuple[float, ...]:
-        return tuple([rank.scheduler.backlog for rank in self.ranks])
+        return tuple([backlog(rank.scheduler) for rank in self.ranks])
 
     def _decoding(self) -> int:
-        return cdiv(max([len(rank.scheduler.running) for rank in self.ranks]), self._config.stages)
+        return cdiv(max([len(rank.scheduler.queues.running) for rank in self.ranks]), self._config.stages)
 
     def _streams(self) -> int:
-        return max([len(rank.scheduler.tpots_s) or len(rank.scheduler.running) for rank in self.ranks])
+        return max([len(rank.scheduler.tpots_s) or len(rank.scheduler.queues.running) for rank in self.ranks])
 
     def _tpot_s(self) -> float:
         return min([min(rank.scheduler.tpots_s.values(), default=math.inf) for rank in self.ranks])

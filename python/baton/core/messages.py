@@ -160,7 +160,7 @@ class Finish(Struct, frozen=True):
     retractions: int = 0
     weight_version: str = ""  # empty unless an engine has ended it
     is_held: bool = False  # of a suspended sample: its KV cache waits in its room
-    dp_rank: int | None = None  # of a request that only prefetches: where its pages are
+    dp_rank: int | None = None  # where its pages are, which a migration must know of its pre-copy
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -298,7 +298,7 @@ class Load(Struct, frozen=True):
     short_tokens: int = 0  # what its streams will lack within a few seconds, unless some leave
     # For a gateway's balancing; see `step_times.py`. Times are sums over the DP ranks, like all else.
     dp_ranks: int = 0
-    replies: int = 0  # open samples, at any stage
+    replies: int = 0  # open samples, of any status
     max_streams: int = 0  # `max_running`, or fewer to keep its streams' target
     room_wait_s: float = 0.0
     ended_replies: int = 0  # since the start

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, count, pairwise, takewhile
 from zlib import crc32
 
-from baton.core.config import SchedulerConfig, prefill_cost
+from baton.core.config import SchedulerConfig
+from baton.core.cost_model import prefill_cost
 from baton.core.engine_core import RankTotals
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.tokens import TokenIds

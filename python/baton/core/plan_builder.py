@@ -6,7 +6,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton.core.arithmetic import cdiv
-from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
+from baton.core.config import SchedulerConfig
+from baton.core.cost_model import prefill_cost, tokens_within
 from baton.core.kv_cache.layout import HOLE
 from baton.core.kv_cache.manager import BlockTable, KVCacheManager
 from baton.core.messages import Counters

@@ -18,7 +18,7 @@ from baton.core.tokens import Tokens
 PRECEDENCE = attrgetter("precedence")
 
 
-class Stage(Enum):
+class Status(Enum):
     """Where a request stands. `scheduler.py` has the transitions."""
 
     NEW = auto()  # not in the scheduler yet: it waits for a peer, or for the sample that computes its prompt
@@ -31,7 +31,8 @@ class Stage(Enum):
     DONE = auto()
 
 
-WAITING_HOLDERS = Stage.FETCHING, Stage.READY, Stage.HELD  # they hold blocks, and no row
+NOT_ADMITTED = Status.NEW, Status.QUEUED, Status.PREFETCHING  # they hold no blocks
+ADMITTED_WITHOUT_ROW = Status.FETCHING, Status.READY, Status.HELD
 
 
 class Role(Enum):
@@ -70,7 +71,7 @@ class Request:
     peer: str = ""  # the link over which it is fetched
     untrusted_peer: tuple[str, int] | None = None  # the address that its cache is from, if that is not trusted
     tail: int = 0  # the end of its prefix that a hand-off leaves out, so that a draft head sees those tokens run here
-    stage: Stage = Stage.NEW
+    status: Status = Status.NEW
     row: int = -1
     computed: int = 0  # tokens whose cache is complete
     scheduled: int = 0  # the same, once the plans in flight are done
@@ -207,7 +208,7 @@ class Request:
     @property
     def decodes_towards_checkpoint(self) -> bool:
         """Whether it has a recurrent state, and can still decode to the end of the blocks that it has."""
-        is_decoding = self.stage is Stage.RUNNING and 0 < self.input_length <= self.computed
+        is_decoding = self.status is Status.RUNNING and 0 < self.input_length <= self.computed
         return is_decoding and self.table.state != HOLE and self.computed < self.table.allocated_length
 
     @property
@@ -216,7 +217,7 @@ class Request:
 
     def next_fork(self) -> "Request | None":
         while self.pending_forks:
-            if (fork := self.pending_forks.popleft()).stage is not Stage.DONE:
+            if (fork := self.pending_forks.popleft()).status is not Status.DONE:
                 fork.untrusted_peer = self.untrusted_peer
                 return fork
         return None

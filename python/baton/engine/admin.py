@@ -32,10 +32,10 @@ from baton.engine.scheduler_messages import (
     Control,
     FlushCache,
     HoldArrivals,
+    ReleaseCache,
     Retract,
     SetPaused,
     SetWeights,
-    Vacate,
 )
 from baton.models.loader.digest import tensor_hashes, weights_digest
 from baton.utils import admin_messages
@@ -201,7 +201,7 @@ class AdminHandler:
             return
         await self._stop_stepping()
         if MemoryTag.CACHE in memory - self._released:
-            await self._vacate()
+            await self._release_cache()
         before, self._released = self._released, self._released | memory
         await self._between_steps(KeepReleased(memory))
         if MemoryTag.CACHE in before - memory and self._has_peers:
@@ -211,8 +211,8 @@ class AdminHandler:
             await self._between_steps(RecordGraphs())
         self._released = memory
 
-    async def _vacate(self) -> None:
-        await self._all(Vacate())
+    async def _release_cache(self) -> None:
+        await self._all(ReleaseCache())
         if not self._has_peers:  # then it has no host tier either
             return
         await self._until(Condition.ANY)  # sends the Cancels

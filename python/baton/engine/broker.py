@@ -69,7 +69,7 @@ class Broker:
         self._silent: set[int] = set()  # those with a rank that does not answer
         self._waits: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._heartbeat = RankHeartbeat(schedulers, args.disaggregation_peer_timeout)
-        spawn(self._heartbeat.watch(self._has_anything_at_stake, lambda: self.manager.hang_up(SILENT_RANK)))
+        spawn(self._heartbeat.watch(self._needs_heartbeats, lambda: self.manager.hang_up(SILENT_RANK)))
         spawn(self._beat())
 
     @property
@@ -185,7 +185,7 @@ class Broker:
         for number in schedulers:
             self.schedulers[number].tell(encoded)
 
-    def _has_anything_at_stake(self) -> bool:
+    def _needs_heartbeats(self) -> bool:
         return bool(self._coordinator.requests or self.admin_requests or self.manager.has_links)
 
     async def _beat(self) -> None:

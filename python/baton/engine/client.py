@@ -33,7 +33,11 @@ _UNHEALTHY_AFTER_S = 20.0
 _WATCHDOG_TICKS = 10
 _CAUSE_S = 0.05  # if a lost rank is our own child, its exit status says more
 _MIGRATION_S = 0.5  # both ends of a migration stay this long, so that its stream has somewhere to go
-_OUTPUTS, _STATUSES, _OBSERVATIONS = decoder(list[Output]), decoder(messages.Status), decoder(messages.Observations)
+_OUTPUTS, _STATUSES, _OBSERVATIONS = (
+    decoder(list[Output]),
+    decoder(messages.SchedulerStatus),
+    decoder(messages.Observations),
+)
 
 
 class EngineClient:
@@ -57,7 +61,7 @@ class EngineClient:
         self._updates: set[asyncio.Future[str | None]] = set()
         self._calls: dict[int, asyncio.Future[str | None]] = {}  # each gets its error, or None if the engine has died
         self._call_ids = count()
-        self._sharer = SharedParamsSender()
+        self._shared_params = SharedParamsSender()
         self._started: asyncio.Future[messages.EngineReady | messages.EngineFailed] = (
             asyncio.get_running_loop().create_future()
         )
@@ -124,7 +128,7 @@ class EngineClient:
         if self.failure.done():
             asyncio.get_running_loop().call_soon(self._fail, self.failure.result())
         else:
-            for command in self._sharer.pack(request):
+            for command in self._shared_params.pack(request):
                 self._send(command)
 
     def abort(self, abort: Abort) -> None:
@@ -208,8 +212,8 @@ class EngineClient:
         for status in map(_STATUSES.decode, state.statuses):
             own = slice(status.first_dp_rank, status.first_dp_rank + len(status.loads))
             self.loads[own], self.counters[own] = status.loads, status.counters
-            for tell in self.on_cache_events if status.cache_events else ():
-                tell(status.cache_events)
+            for listener in self.on_cache_events if status.cache_events else ():
+                listener(status.cache_events)
         observations = list(map(_OBSERVATIONS.decode, state.observations))
         self.on_update(messages.Update(self.loads, self.counters, observations))
         for observed in observations:
@@ -223,7 +227,7 @@ class EngineClient:
                 self._moved_s = time.monotonic()
             if not samples:
                 del self._open[output.id]
-                for command in self._sharer.release(output.id):
+                for command in self._shared_params.release(output.id):
                     self._send(command)
         sink(output)
 

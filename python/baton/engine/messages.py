@@ -73,7 +73,7 @@ class EngineFailed(Struct, frozen=True, tag=True):
     message: str
 
 
-class Status(Struct, frozen=True, array_like=True):
+class SchedulerStatus(Struct, frozen=True, array_like=True):
     """The state of one scheduler's DP ranks, for every front end."""
 
     first_dp_rank: int

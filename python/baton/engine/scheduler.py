@@ -97,10 +97,10 @@ class LocalScheduler:
             own = [[rank.control for rank in self._members.get(n, ())] for n in range(args.topology.dp_ranks)]
             context = manager_context(args, self._secrets, init, own, self._loop.post)
             self._manager = HandoffManager(Dialer(context))
-        spawn(self._heartbeat.watch(self._has_anything_at_stake, self._on_silence))
+        spawn(self._heartbeat.watch(self._needs_heartbeats, self._on_silence))
         return self._core.loads()
 
-    def _has_anything_at_stake(self) -> bool:
+    def _needs_heartbeats(self) -> bool:
         return self._loop.is_busy or self._manager.has_links or self._core.has_incoming_links
 
     def _on_silence(self) -> None:
@@ -127,8 +127,8 @@ class LocalScheduler:
                 self._loop.hold_arrivals(reason, holds)
             case messages.Retract():
                 core.retract()
-            case messages.Vacate():
-                core.vacate()
+            case messages.ReleaseCache():
+                core.release_cache()
             case messages.SetWeights(weights, retracts):
                 if retracts:
                     core.retract()

@@ -64,7 +64,7 @@ class Retract(Struct, frozen=True, tag=True):
     """Preempts every reply."""
 
 
-class Vacate(Struct, frozen=True, tag=True):
+class ReleaseCache(Struct, frozen=True, tag=True):
     """Lets go of every block."""
 
 
@@ -91,7 +91,7 @@ class Report(Struct, frozen=True, tag=True):
     """A scheduler's outputs and state after a turn. The broker passes the encoded parts on without reading them."""
 
     outputs: dict[int, Raw]  # by front end, a list of `Output`
-    status: Raw  # a `Status`
+    status: Raw  # a `SchedulerStatus`
     observations: Raw  # `Observations`
     ended: list[int]  # the id of each sample that has
     totals: list[RankTotals]
@@ -103,7 +103,9 @@ class Report(Struct, frozen=True, tag=True):
 
 
 # Each is answered by a bool.
-Control = Check | SetPaused | HoldArrivals | FlushCache | Retract | Vacate | SetWeights | CloseLinks | SwitchRole | Ping
+Control = (
+    Check | SetPaused | HoldArrivals | FlushCache | Retract | ReleaseCache | SetWeights | CloseLinks | SwitchRole | Ping
+)
 Request = Submit | Prefill | Abort | Suspend | SharedParams | Drain
 ToScheduler = Request | LinkUp | LinkDown | Received | Wake | Agreement | Control | BetweenSteps | InitScheduler
 FromScheduler = Report | Proposal | Send | HangUp | EngineFailed

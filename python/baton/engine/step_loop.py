@@ -24,7 +24,7 @@ from baton.core.lockstep import Agreement, Proposal, Wake
 from baton.core.messages import Abort, FinishReason, Output, Prefill, SamplingParams, Source, Submit, Suspend
 from baton.core.scheduler import NON_FINITE
 from baton.core.shared_params import SharedParams, unpacked
-from baton.engine.messages import Drain, Observations, Status
+from baton.engine.messages import Drain, Observations, SchedulerStatus
 from baton.engine.rank_group import RankHandle, RankHeartbeat
 from baton.engine.rank_messages import CompileGrammar, DiscardGrammar, StepOutput
 from baton.engine.scheduler_messages import Report
@@ -269,7 +269,7 @@ class StepLoop:
         if failed := {o.id for o in ended if o.finish and o.finish.reason is FinishReason.NON_FINITE}:
             logger.error("%s Requests that have ended so: %d", NON_FINITE, len(failed))
         counters = [replace(rank.counters(), graph_steps=self._graph_steps[rank.dp_rank]) for rank in core.ranks]
-        status = Status(core.ranks[0].dp_rank, core.loads(), counters, core.take_cache_events())
+        status = SchedulerStatus(core.ranks[0].dp_rank, core.loads(), counters, core.take_cache_events())
         self._observed.public_events.update(core.take_public_events())
         report = Report(
             {number: Raw(encode(own)) for number, own in _by_front_end(outputs, self._front_ends).items()},

@@ -19,7 +19,7 @@ from baton.disaggregation import bootstrap
 from baton.disaggregation.identity import Identity
 from baton.launch_router import read_command as read_router_command
 from baton.server import serve
-from baton.server.gateway.remote import peer_socket
+from baton.server.gateway.session import peer_socket
 from baton.utils.auth import Keys
 from baton.utils.cors import read_origins
 from baton.utils.errors import StartupError

@@ -31,11 +31,11 @@ def estimator(load, is_prefill=False):
 
 def placed(prefill, decode, tokens=1000):
     options = {"P": Option(estimator(prefill, True), tokens, tokens), "D": Option(estimator(decode), tokens, tokens)}
-    return place(options, TARGETS, "PD", lambda writer: "P", min)
+    return place(options, TARGETS, "PD", lambda decoder: "P", min)
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode", "writer", "computer", "is_late"),
+    ("prefill", "decode", "decoder", "computer", "is_late"),
     [
         (IDLE, DECODING, "D", "P", False),
         (replace(IDLE, backlog=2000), IDLE, "D", "P", False),
@@ -49,9 +49,9 @@ def placed(prefill, decode, tokens=1000):
     ],
     ids=["quiet", "short wait", "long wait", "both wait", "no memory", "too slow", "no row", "overload", "all full"],
 )
-def test_a_request_spills_only_to_come_sooner(prefill, decode, writer, computer, is_late):
+def test_a_request_spills_only_to_come_sooner(prefill, decode, decoder, computer, is_late):
     placement = placed(prefill, decode)
-    assert (placement.writer, placement.prefill, placement.is_spill) == (writer, computer, computer is None)
+    assert (placement.decode, placement.prefill, placement.is_spill) == (decoder, computer, computer is None)
     assert (Admission(TARGETS.ttft_s).late_s(placement) > 0) == is_late
 
 
@@ -79,7 +79,7 @@ def test_a_burst_of_short_replies_waits_for_rows_and_is_not_refused():
 
 
 def test_a_long_prompt_is_served_between_streams_where_there_is_no_prefill_worker():
-    placement = place({"D": Option(estimator(DECODING), 30_000, 30_000)}, TARGETS, "D", lambda writer: "", min)
+    placement = place({"D": Option(estimator(DECODING), 30_000, 30_000)}, TARGETS, "D", lambda decoder: "", min)
     assert placement.first_token_s > 5 and Admission(TARGETS.ttft_s).late_s(placement) <= 0
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from baton.core.handoff.protocol import Want
 from baton.core.kv_cache.layout import HOLE, CacheField, KVCacheGroup, pack, padding, split_stages
-from baton.core.request import Stage
+from baton.core.request import Status
 from unit.core.rig import Rig, prompt, shapes, source
 
 
@@ -23,14 +23,14 @@ def test_a_half_prefilled_prompt_waits_while_a_request_decodes_and_its_last_chun
     rig.submit(1, prompt(2, 30))
     rig.step()
     # Another request shares the prompt's first window page, as a prefix hit would, so passing it frees nothing.
-    long = rig.scheduler.running[1]
+    long = rig.scheduler.queues.running[1]
     shared = [long.table.entries[1][0], *(rig.pool.allocate() for _ in range(rig.pool.available))]
     rig.pool.retain(shared[:1])
     rig.step()
     waiting = [rig.step(), rig.step()]
-    assert [shapes(plan) for plan in waiting] == [[(10, 1)], [(11, 1)]] and long.stage is Stage.RUNNING
+    assert [shapes(plan) for plan in waiting] == [[(10, 1)], [(11, 1)]] and long.status is Status.RUNNING
     rig.submit(2, prompt(3, 2))
-    assert rig.scheduler.queued, "it would take what the waiting prompt waits for"
+    assert rig.scheduler.queues.queued, "it would take what the waiting prompt waits for"
 
     rig.pool.release(shared)
     chunks, deepest = [], 0
@@ -49,7 +49,7 @@ def test_a_waiting_prompt_preempts_a_fetched_request_that_waits_for_its_row():
     link = rig.connect()
     rig.submit(1, prompt(2, 16))
     rig.step()
-    rig.pool.retain(shared := rig.scheduler.running[0].table.entries[1][:1])
+    rig.pool.retain(shared := rig.scheduler.queues.running[0].table.entries[1][:1])
     rig.serve(link, rig.sent(Want)[0])
     rig.run()
     assert rig.ended == [1, 0] and rig.outputs[-1].finish.retractions == 1

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from baton.core.config import SchedulerConfig, prefill_cost, tokens_within
+from baton.core.config import SchedulerConfig
+from baton.core.cost_model import prefill_cost, tokens_within
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import LinkUp, Received
 from baton.core.handoff.protocol import Cancel, Offer, Want

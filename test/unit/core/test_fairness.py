@@ -96,7 +96,7 @@ def test_a_decode_worker_computes_what_it_has_retracted_in_small_chunks(is_decod
     rig.submit(0, prompt(0, 1), 60)
     rig.submit(1, prompt(1, 30), 5)
     rig.step()
-    assert rig.scheduler.preempt(rig.scheduler.running[1])
+    assert rig.scheduler.preempt(rig.scheduler.queues.running[1])
     assert max(length for plan in rig.run() for _, length in shapes(plan)) == longest
 
 
@@ -153,7 +153,7 @@ def test_by_default_every_failed_hand_off_waits_its_turn():
     while rig.core.deadline_s is not None:
         rig.core.tick(0.0)
     rig.handle()
-    assert (rig.ended, len(rig.scheduler.queued)) == ([], 3000)
+    assert (rig.ended, len(rig.scheduler.queues.queued)) == ([], 3000)
 
 
 @pytest.mark.parametrize(("is_trusted", "for_all"), [(True, 8), (False, 0)])

@@ -129,7 +129,7 @@ def test_one_turn_holds_back_only_so_many_tokens():
     for id in range(20):
         rig.submit(id, prompt(1, 40) + prompt(2 + id, 1))
     rig.plan()
-    assert len(rig.scheduler.prefetching) == 3 and rig.core.deadline_s == 0
+    assert len(rig.scheduler.queues.prefetching) == 3 and rig.core.deadline_s == 0
 
 
 def test_new_pages_take_a_flushed_tree_apart():

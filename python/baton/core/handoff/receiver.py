@@ -20,8 +20,9 @@ from baton.core.handoff.protocol import (
     after,
 )
 from baton.core.kv_cache.radix_cache import Namespace
+from baton.core.load import fallback_tokens
 from baton.core.messages import Activity, Bootstrap, FinishReason, Hit, NoPeer, Period, PromptReport, Transfer
-from baton.core.request import Request, Role, Stage
+from baton.core.request import Request, Role, Status
 from baton.core.scheduler import Scheduler
 
 
@@ -57,7 +58,7 @@ class KVReceiver:
         self._outbox = outbox
         self._numbers = numbers
         self._incoming: dict[Request, _Incoming] = {}
-        self._stranded: deque[tuple[_Incoming, Cause, str]] = deque()  # their peer is lost
+        self._orphans: deque[tuple[_Incoming, Cause, str]] = deque()  # their peer is lost
         self._draining = False
         # A read pins its own targets, so a request may end or fall back at once and leave them to it.
         self._reads: dict[int, tuple[_Incoming, list[int]]] = {}
@@ -70,7 +71,7 @@ class KVReceiver:
 
     @property
     def needs_tick(self) -> bool:
-        return bool(self._stranded)
+        return bool(self._orphans)
 
     @property
     def is_reading(self) -> bool:
@@ -86,12 +87,12 @@ class KVReceiver:
 
     def restart(self, reason: str) -> None:
         """Takes the blocks from every request that is being fetched. Each will ask anew under another lease."""
-        for current in [current for current in self._incoming.values() if current.request.stage is Stage.FETCHING]:
+        for current in [current for current in self._incoming.values() if current.request.status is Status.FETCHING]:
             self._reopen(current, reason)
 
     def give_way(self) -> bool:
         """Takes the blocks from the last hand-off that waits for its peer, and computes that prompt here."""
-        for request in reversed(self._scheduler.fetching):
+        for request in reversed(self._scheduler.queues.fetching):
             current = self._incoming[request]
             if current.phase is Phase.OPEN and not (current.open_reads or request.is_migrating):
                 self._cancel(current, "the decode worker needs its blocks")
@@ -103,7 +104,7 @@ class KVReceiver:
         """Stops waiting for paused peers, since this worker is shutting down."""
         self._draining = True
         for current in [current for current in self._incoming.values() if current.peer.is_paused]:
-            if current.request.stage is Stage.NEW:
+            if current.request.status is Status.NEW:
                 self._wait(current)
 
     def link_up(self, peer: Peer) -> None:
@@ -112,18 +113,18 @@ class KVReceiver:
 
     def link_down(self, peer: Peer, event: LinkDown) -> None:
         for current in peer.leases_of(_Incoming):
-            if current.request.stage in (Stage.FETCHING, Stage.PREFETCHING):
-                self._strand(current, event.cause, event.detail)
+            if current.request.status in (Status.FETCHING, Status.PREFETCHING):
+                self._fail_orphan(current, event.cause, event.detail)
             else:
-                self._stranded.append((current, event.cause, event.detail))
-        if (queue := self._scheduler.queued_receives.get(event.link)) is not None:
+                self._orphans.append((current, event.cause, event.detail))
+        if (queue := self._scheduler.queues.queued_receives.get(event.link)) is not None:
             queue.is_closed = True
         self.tick()
 
     def tick(self) -> None:
         """Lets some of a lost peer's requests fall back. There may be tens of thousands, and steps must go on."""
-        for _ in range(min(len(self._stranded), self._config.fallbacks_in_a_turn)):
-            self._strand(*self._stranded.popleft())
+        for _ in range(min(len(self._orphans), self._config.fallbacks_in_a_turn)):
+            self._fail_orphan(*self._orphans.popleft())
 
     def receive(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Paused):
@@ -166,11 +167,11 @@ class KVReceiver:
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
         if (current := self._incoming.get(request)) is None:
-            if request.role is Role.RECEIVE and request.stage is Stage.NEW and request.source is not None:
+            if request.role is Role.RECEIVE and request.status is Status.NEW and request.source is not None:
                 self._start(request, request.source)
-        elif request.stage is Stage.DONE:
+        elif request.status is Status.DONE:
             self._cancel(current, "the request was aborted")
-        elif request.stage is Stage.FETCHING and current.phase is Phase.IDLE:
+        elif request.status is Status.FETCHING and current.phase is Phase.IDLE:
             self._want(current)
 
     def _start(self, request: Request, source: Bootstrap | NoPeer) -> None:
@@ -215,7 +216,7 @@ class KVReceiver:
             self._cancel(current, "the decode worker is shutting down")
             self._fall_back(request, current.room, Cause.REFUSED, "the prefill worker is paused")
         else:
-            self._scheduler.enqueue(request, Stage.NEW if peer.is_paused else Stage.QUEUED)
+            self._scheduler.enqueue(request, Status.NEW if peer.is_paused else Status.QUEUED)
 
     def _pause(self, peer: Peer, is_paused: bool) -> None:
         """Follows a peer's pause. What has been offered in full needs nothing more from its device, and goes on."""
@@ -284,7 +285,7 @@ class KVReceiver:
         self._close(current)
         self._scheduler.fetched(request)
 
-    def _strand(self, current: _Incoming, cause: Cause, detail: str) -> None:
+    def _fail_orphan(self, current: _Incoming, cause: Cause, detail: str) -> None:
         if current.phase is not Phase.CLOSED:
             self._close(current)
             self._fall_back(current.request, current.room, cause, detail)
@@ -294,7 +295,7 @@ class KVReceiver:
         scheduler = self._scheduler
         limit = scheduler.config.max_fallback_tokens
         # A stream that migrates would have run on.
-        fell_back = limit is None or request.is_migrating or scheduler.fallback_tokens < limit
+        fell_back = limit is None or request.is_migrating or fallback_tokens(scheduler) < limit
         self._outbox.failures.append(HandoffFailure(room, cause, detail, fell_back))
         if fell_back:
             request.account(Activity.FAILED_HANDOFF, scheduler.now_s)

@@ -19,8 +19,8 @@ from baton.core.handoff.protocol import (
     after,
 )
 from baton.core.messages import Finish, FinishReason, Output, Prefill, SamplingParams, Submit, Transfer
-from baton.core.request import Request, Role, Stage
-from baton.core.scheduler import EMPTY_HANDED, Scheduler
+from baton.core.request import NOT_ADMITTED, Request, Role, Status
+from baton.core.scheduler import Scheduler
 from baton.core.tokens import TokenIds, are_in_vocabulary
 
 _NO_TOKENS = SamplingParams(max_new_tokens=0)
@@ -154,7 +154,7 @@ class KVSender:
     def give_way(self) -> bool:
         """Drops the oldest suspended stream, unless a read is about to free blocks. Its next worker computes it."""
         suspended = next((each for each in self._holds if each.request.role is not Role.OPTIMISTIC), None)
-        if suspended is None or len(self._holds) < len(self._scheduler.held):
+        if suspended is None or len(self._holds) < len(self._scheduler.queues.held):
             return False
         self._drop(suspended)
         return True
@@ -168,20 +168,20 @@ class KVSender:
 
     def follow(self, request: Request) -> None:
         """Catches up with what the scheduler has done with a request."""
-        if request.room is not None and request.stage is Stage.HELD and request not in self._outgoing:
+        if request.room is not None and request.status is Status.HELD and request not in self._outgoing:
             self._add(request.room, request)
         if (outgoing := self._outgoing.get(request)) is None:
             return
-        if request.stage is Stage.DONE:
+        if request.status is Status.DONE:
             if outgoing.lease is not None:
                 self._refuse(outgoing.lease.link, Cancel(outgoing.lease.number, outgoing.room, request.failure))
             self._drop(outgoing)
             return
-        if request.stage is Stage.HELD:
+        if request.status is Status.HELD:
             self._answer_callers(outgoing)
             if outgoing.lease is None:
                 self._holds.setdefault(outgoing, self._scheduler.now_s + self._config.optimistic_hold_s)
-        if outgoing.lease is not None and request.stage not in EMPTY_HANDED:
+        if outgoing.lease is not None and request.status not in NOT_ADMITTED:
             self._offer(request, outgoing.lease)
 
     def _want(self, link: str, want: Want) -> None:
@@ -246,7 +246,7 @@ class KVSender:
     def _offer(self, request: Request, lease: _Lease) -> None:
         """Offers what is computed and final: full pages as they come, and the rest at the end."""
         cache = self._cache
-        complete = request.stage is Stage.HELD
+        complete = request.status is Status.HELD
         extents = []
         for index, (group, start) in enumerate(zip(cache.layout.groups, lease.offered, strict=True)):
             is_incremental = not group.recurrent and group.first_needed(request.end) == 0

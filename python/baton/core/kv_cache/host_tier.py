@@ -30,7 +30,7 @@ _REWRITE_S = 60.0  # a page in use is offered to the store again, or the store w
 _KEPT_FREE = 1 / 16  # of the device's pool under write-back, for running requests to grow into
 
 
-class _Move(NamedTuple):
+class _Copy(NamedTuple):
     """One entry on its way from one tier to the other."""
 
     node: TreeNode
@@ -84,7 +84,7 @@ class HostTier:
     def offload(self, nodes: Iterable[TreeNode]) -> None:
         """Copies to the host the nodes' entries that it lacks, but not windows that no hit is likely to need."""
         entries = ((node, group) for node in nodes for group, entry in enumerate(node.entries) if entry != HOLE)
-        self._offload([move for node, group in entries if (move := self._plan_offload(node, group))], evicts=False)
+        self._offload([copy for node, group in entries if (copy := self._plan_offload(node, group))], evicts=False)
 
     def write_back(self, blocks: int = 0, wanted_path: Callable[[], Sequence[TreeNode]] = tuple) -> bool:
         """Under write-back, frees device blocks by moving the oldest cache to the host.
@@ -93,19 +93,19 @@ class HostTier:
         """
         if not self._writes_back:
             return True
-        device, moves, leaving = self._device, [], self._leaving_blocks
+        device, copies, leaving = self._device, [], self._leaving_blocks
         wanted = max(blocks, int(_KEPT_FREE * device.capacity))
         if device.free + leaving < wanted:
             self._host.touch(entry for node in reversed(wanted_path()) for entry in node.host_entries)
         while device.free + leaving < wanted and (node := device.node_of(entry := device.next_victim)):
-            if move := self._plan_offload(node, node.entries.index(entry)):
-                moves.append(move)
+            if copy := self._plan_offload(node, node.entries.index(entry)):
+                copies.append(copy)
                 leaving += len(device.blocks_of(entry))
             else:
                 self._host.touch(node.host_entries)  # or it would go long before the pages after it
                 device.evictions += device.evict(entry)
         self._leaving_blocks = leaving
-        self._offload(moves[::-1], evicts=True)
+        self._offload(copies[::-1], evicts=True)
         return device.free >= blocks or not leaving
 
     def load(
@@ -121,15 +121,15 @@ class HostTier:
         if needed + spare_blocks > device.available:
             return False
         device.retain(node.entries[group] for node, group in wanted)
-        pins, moves = Pins([], []), []
+        pins, copies = Pins([], []), []
         for node, group in wanted:
             if (entry := node.entries[group]) == HOLE:
                 entry = device.allocate(groups[group].width)
-                moves.append(_Move(node, group, entry, node.host_entries[group], node.is_drafted_on_host))
+                copies.append(_Copy(node, group, entry, node.host_entries[group], node.is_drafted_on_host))
                 pins.on_host.append(node.host_entries[group])
             pins.on_device.append(entry)
         self._host.retain(pins.on_host)
-        self._copy(moves, False, pins, partial(self._publish_loaded, moves, on_done))
+        self._copy(copies, False, pins, partial(self._publish_loaded, copies, on_done))
         return True
 
     def disown(self, nodes: Sequence[TreeNode]) -> None:
@@ -161,29 +161,29 @@ class HostTier:
         self.pins[pins] = None
         self._calls.call(command, finish)
 
-    def _plan_offload(self, node: TreeNode, group: int) -> _Move | None:
+    def _plan_offload(self, node: TreeNode, group: int) -> _Copy | None:
         entry, width = node.entries[group], self._layout.groups[group].width
         is_needless = node.host_entries[group] != HOLE or entry in self._offloading or self._device.is_demoted(entry)
         if is_needless or width > self._host.available:
             return None
         self._offloading.add(entry)
         self._device.retain([entry])
-        return _Move(node, group, entry, self._host.allocate(width), node.is_drafted and self._copies_drafts)
+        return _Copy(node, group, entry, self._host.allocate(width), node.is_drafted and self._copies_drafts)
 
-    def _offload(self, moves: list[_Move], evicts: bool) -> None:
-        if moves:
-            above = None if evicts else moves[0].node.parent
-            pins = Pins([move.on_device for move in moves], [move.on_host for move in moves], above)
-            self._copy(moves, True, pins, partial(self._publish_offloaded, moves, evicts))
+    def _offload(self, copies: list[_Copy], evicts: bool) -> None:
+        if copies:
+            above = None if evicts else copies[0].node.parent
+            pins = Pins([copy.on_device for copy in copies], [copy.on_host for copy in copies], above)
+            self._copy(copies, True, pins, partial(self._publish_offloaded, copies, evicts))
 
-    def _copy(self, moves: Sequence[_Move], to_host: bool, pins: Pins, on_done: Callable[[], None]) -> None:
-        on_device = [block for move in moves for block in self._device.blocks_of(move.on_device)]
-        on_host = [block for move in moves for block in self._host.blocks_of(move.on_host)]
+    def _copy(self, copies: Sequence[_Copy], to_host: bool, pins: Pins, on_done: Callable[[], None]) -> None:
+        on_device = [block for copy in copies for block in self._device.blocks_of(copy.on_device)]
+        on_host = [block for copy in copies for block in self._host.blocks_of(copy.on_host)]
         self.hold(pins, CopyBlocks(to_host, on_device, on_host), lambda _: on_done())
 
-    def _publish_offloaded(self, moves: Sequence[_Move], evicts: bool) -> None:
+    def _publish_offloaded(self, copies: Sequence[_Copy], evicts: bool) -> None:
         device, new, leaving = self._device, [], []
-        for node, group, on_device, on_host, is_drafted in moves:
+        for node, group, on_device, on_host, is_drafted in copies:
             self._offloading.remove(on_device)
             self._leaving_blocks -= evicts * len(device.blocks_of(on_device))
             if device.node_of(on_device) is node and node.host_entries[group] == HOLE:
@@ -197,8 +197,8 @@ class HostTier:
         if self._has_store:
             self._store(new)
 
-    def _publish_loaded(self, moves: Sequence[_Move], on_done: Callable[[], None]) -> None:
-        for node, group, on_device, on_host, is_drafted in moves:
+    def _publish_loaded(self, copies: Sequence[_Copy], on_done: Callable[[], None]) -> None:
+        for node, group, on_device, on_host, is_drafted in copies:
             if self._host.node_of(on_host) is node and node.entries[group] == HOLE:
                 self._radix.adopt(node, group, on_device)
                 node.is_drafted = is_drafted if group == 0 else node.is_drafted

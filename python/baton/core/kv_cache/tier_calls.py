@@ -95,13 +95,13 @@ class TierCalls:
 
     def __init__(self, dp_rank: int = 0) -> None:
         self.reports: list[SourceReport] = []
-        self._dp_rank = dp_rank
+        self.dp_rank = dp_rank
         self._ids = count()
         self._unsent: list[TierCall] = []
         self._open: dict[int, Callable[[TierResult], None]] = {}
 
     def call(self, command: TierCommand, on_done: Callable[[TierResult], None]) -> None:
-        self._unsent.append(call := TierCall(self._dp_rank, next(self._ids), command))
+        self._unsent.append(call := TierCall(self.dp_rank, next(self._ids), command))
         self._open[call.id] = on_done
 
     def take(self) -> tuple[list[TierCall], list[SourceReport]]:

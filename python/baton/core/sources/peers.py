@@ -34,7 +34,7 @@ from baton.core.scheduler import Scheduler
 from baton.core.sources.prefetcher import Prefetch
 from baton.core.tokens import Tokens
 
-_TELLING_TOKENS = 16  # enough to tell a stream from most others; publishing one too many does no harm
+_SUFFIX_TOKENS = 16  # enough to tell a stream from most others; publishing one too many does no harm
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class _Asked:
 class PeerSource:
     """Reads cached prefixes from the workers that the gateway has named."""
 
-    name = Source.PEER
+    name, reads_to_host, max_tries = Source.PEER, False, 1
 
     def __init__(self, scheduler: Scheduler, outbox: Outbox, numbers: Iterator[int], links: Links) -> None:
         self._links = links
@@ -276,8 +276,8 @@ class Lender:
 
     def _publish_stream(self, ask: Ask) -> None:
         """Publishes the reply that is asked for, which would otherwise enter the cache only when it ends."""
-        end, last = len(ask.prompt), ask.prompt[-_TELLING_TOKENS:]
-        for r in self._scheduler.running:
+        end, last = len(ask.prompt), ask.prompt[-_SUFFIX_TOKENS:]
+        for r in self._scheduler.queues.running:
             if r.length >= end and r.tokens.between(end - len(last), end) == last:
                 self._cache.publish(r.namespace, r.tokens, r.table, r.computed)
 

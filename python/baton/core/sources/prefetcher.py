@@ -26,17 +26,16 @@ from baton.core.kv_cache.manager import KVCacheManager
 from baton.core.kv_cache.radix_cache import Namespace, TreeNode
 from baton.core.kv_cache.tier_calls import Fault, SourceReport, TierCalls
 from baton.core.messages import Source
-from baton.core.request import Request, Role, Stage
+from baton.core.request import Request, Role, Status
 from baton.core.sources.costs import ReadCosts
 from baton.core.tokens import common_length
 
 _LEAST_SHARE = 0.25  # of a read that a request must need, to wait for all of it
 _MAX_CHECKPOINTS = 6  # of one prompt; each ends a step early
-_HOST_TRIES = 3  # it is read again after the store has filled it, or if the device has lost the pages meanwhile
 
 
 @dataclass(eq=False)
-class Arrival:
+class PendingPrefix:
     """A run of a request's tokens whose KV cache is on its way, and the requests that wait for it."""
 
     request: Request
@@ -47,7 +46,7 @@ class Arrival:
 
 
 @dataclass(eq=False)
-class Prefetch(Arrival):
+class Prefetch(PendingPrefix):
     """One read from a prefix source. Until that has answered, `end` is only the most that it may have."""
 
     reader: "PrefixSource"
@@ -65,6 +64,8 @@ class PrefixSource(Protocol):
     """A place from which the KV cache of a prefix can be read."""
 
     name: Source
+    reads_to_host: bool  # it then needs no room on the device, so its read may begin while the request is queued
+    max_tries: int  # for one request
 
     def candidates(self, request: Request, path: Sequence[TreeNode], cached: int) -> Iterable[Prefetch]:
         """Says how much of a prompt it has, beyond the `cached` tokens. `path` has the prefix cache's nodes for it."""
@@ -92,11 +93,11 @@ class Prefetcher:
         self.reserved_blocks = 0  # admission leaves them free, or a request might not fit once its prefix has come
         self._config, self._cache, self._calls, self._requeue = config, cache, calls, requeue
         self._page_size = cache.layout.page_size
-        self._arrivals: dict[Hashable, Arrival] = {}  # by `_key`
-        self._claims: dict[Request, Arrival] = {}  # of the admitted requests that bring their own
+        self._pending: dict[Hashable, PendingPrefix] = {}  # by `_key`
+        self._claims: dict[Request, PendingPrefix] = {}  # of the admitted requests that bring their own
         self._reads: dict[Prefetch, None] = {}  # those that are not overdue
         self._early: dict[Request, Prefetch] = {}  # those of the reads that began when their request arrived
-        self._waiting: dict[Request, Arrival] = {}
+        self._waiting: dict[Request, PendingPrefix] = {}
         self._overdue: Counter[Hashable] = Counter()  # by origin
         self._deadlines: list[tuple[float, int, Prefetch]] = []
         self._numbers = count()
@@ -120,9 +121,8 @@ class Prefetcher:
     # For the scheduler
 
     def begin_early(self, request: Request) -> None:
-        """Reads the store while a new request is queued. Only it needs no room on the device."""
-        stores = (source for source in self.sources if source.name is Source.STORAGE)
-        for prefetch, path in self._candidates(request, 0, stores):
+        """Reads into the host tier while a new request is queued."""
+        for prefetch, path in self._candidates(request, 0, (s for s in self.sources if s.reads_to_host)):
             if self._shared_read(prefetch) is None and self._begin(prefetch, path):
                 self._early[request] = prefetch
 
@@ -132,17 +132,17 @@ class Prefetcher:
             return False
         if self._shares_work(request, cached):
             return True
-        waits_for_store = self._config.prefetch_policy is not PrefetchPolicy.BEST_EFFORT
-        if waits_for_store and (early := self._early.get(request)) is not None:
+        waits_for_host = self._config.prefetch_policy is not PrefetchPolicy.BEST_EFFORT
+        if waits_for_host and (early := self._early.get(request)) is not None:
             return self._wait(request, early, early.end)
         for prefetch, path in self._candidates(request, cached, self.sources):
-            is_store, available = prefetch.reader.name is Source.STORAGE, self._cache.pool.available
-            if is_store and not waits_for_store:
+            to_host, available = prefetch.reader.reads_to_host, self._cache.pool.available
+            if to_host and not waits_for_host:
                 continue
             if (shared := self._shared_read(prefetch)) is not None:
                 return self._wait(request, *shared)
             if self._begin(prefetch, path):
-                self.reserve(prefetch, 0 if is_store else needed_blocks - (available - self._cache.pool.available))
+                self.reserve(prefetch, 0 if to_host else needed_blocks - (available - self._cache.pool.available))
                 return self._wait(request, prefetch, prefetch.end)
         return False
 
@@ -150,8 +150,8 @@ class Prefetcher:
         """Lets others wait for the prompt of a request that has been admitted."""
         start, end = request.computed, request.goal or request.prompt_end
         if self._config.reuse_prefixes and end - start >= max(self._page_size, self._config.min_shared_tokens):
-            self._claims[request] = claim = Arrival(request, start, end)
-            self._register(claim, self._key(_way_of(request), request, start))
+            self._claims[request] = claim = PendingPrefix(request, start, end)
+            self._register(claim, self._key(_link_of(request), request, start))
 
     def advance(self, request: Request) -> None:
         """Follows a request that has published more of its prompt."""
@@ -203,9 +203,9 @@ class Prefetcher:
 
     def _shares_work(self, request: Request, cached: int) -> bool:
         """Has a request wait for another that computes the same tokens, or fetches them over the same link."""
-        claim = self._arrivals.get(self._key(_way_of(request), request, cached))
+        claim = self._pending.get(self._key(_link_of(request), request, cached))
         # Only a prompt that runs here can inherit a more urgent request's precedence.
-        if claim is None or (request.urgency < claim.request.urgency and claim.request.stage is not Stage.RUNNING):
+        if claim is None or (request.urgency < claim.request.urgency and claim.request.status is not Status.RUNNING):
             return False
         other, shared = claim.request, self._shared_end(request, claim)
         if shared - cached < self._config.min_shared_tokens or shared <= other.computed:
@@ -222,38 +222,38 @@ class Prefetcher:
         other.inherited = min(other.chunk_precedence, request.precedence)
         return self._wait(request, claim, shared)
 
-    def _shared_read(self, wanted: Prefetch) -> tuple[Arrival, int] | None:
+    def _shared_read(self, wanted: Prefetch) -> tuple[PendingPrefix, int] | None:
         """A read in flight that brings the same tokens, and where they end."""
-        if (read := self._arrivals.get(self._key(wanted.origin, wanted.request, wanted.start))) is None:
+        if (read := self._pending.get(self._key(wanted.origin, wanted.request, wanted.start))) is None:
             return None
         shared = self._shared_end(wanted.request, read)
         least = _LEAST_SHARE * (read.end - read.start)
-        if wanted.reader.name is Source.STORAGE:  # it may well have no more than what they share
+        if wanted.reader.reads_to_host:  # a store may well have no more than what they share
             least = min(least, self._config.min_shared_tokens)
         return (read, shared) if shared - read.start >= max(least, 1) else None
 
-    def _shared_end(self, request: Request, arrival: Arrival) -> int:
-        ahead, end = self._cache.radix.lookahead, min(request.hit_limit, arrival.end)
-        shared = common_length(*(each.tokens.between(0, end + ahead) for each in (request, arrival.request))) - ahead
+    def _shared_end(self, request: Request, pending: PendingPrefix) -> int:
+        ahead, end = self._cache.radix.lookahead, min(request.hit_limit, pending.end)
+        shared = common_length(*(each.tokens.between(0, end + ahead) for each in (request, pending.request))) - ahead
         return shared - shared % self._page_size
 
-    def _key(self, way: Hashable, request: Request, start: int) -> Hashable:
+    def _key(self, origin: Hashable, request: Request, start: int) -> Hashable:
         """Stands for the page at which a run begins. Whoever finds a run by it compares the tokens before it too."""
-        return way, request.namespace, start, request.tokens.between(start, start + self._page_size).tobytes()
+        return origin, request.namespace, start, request.tokens.between(start, start + self._page_size).tobytes()
 
-    def _register(self, arrival: Arrival, key: Hashable) -> None:
-        self._arrivals[key] = arrival
-        arrival.keys.append(key)
+    def _register(self, pending: PendingPrefix, key: Hashable) -> None:
+        self._pending[key] = pending
+        pending.keys.append(key)
 
-    def _wait(self, request: Request, arrival: Arrival, shared: int) -> bool:
-        self._waiting[request], arrival.waiters[request] = arrival, shared
+    def _wait(self, request: Request, pending: PendingPrefix, shared: int) -> bool:
+        self._waiting[request], pending.waiters[request] = pending, shared
         return True
 
-    def _close(self, arrival: Arrival) -> None:
-        for key in arrival.keys:
-            if self._arrivals.get(key) is arrival:
-                del self._arrivals[key]
-        for waiter in list(arrival.waiters):
+    def _close(self, pending: PendingPrefix) -> None:
+        for key in pending.keys:
+            if self._pending.get(key) is pending:
+                del self._pending[key]
+        for waiter in list(pending.waiters):
             self._requeue(waiter)
 
     # Reads
@@ -266,7 +266,7 @@ class Prefetcher:
         path = self._cache.radix.path(request.namespace, request.tokens, request.hit_limit)
         for source in sources:
             for prefetch in source.candidates(request, path, cached):
-                if request.tried.count(prefetch.origin) < (_HOST_TRIES if source.name is Source.HOST else 1):
+                if request.tried.count(prefetch.origin) < source.max_tries:
                     yield prefetch, path
 
     def _begin(self, prefetch: Prefetch, path: Sequence[TreeNode]) -> bool:
@@ -300,6 +300,6 @@ class Prefetcher:
         )
 
 
-def _way_of(request: Request) -> str | None:
-    """How an admitted request gets the rest of its prompt: over a link, or else from this worker's steps."""
+def _link_of(request: Request) -> str | None:
+    """The link over which an admitted request gets the rest of its prompt, or None if it is computed here."""
     return request.peer if request.role is Role.RECEIVE else None

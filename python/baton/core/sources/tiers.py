@@ -15,7 +15,8 @@ from baton.core.sources.prefetcher import Prefetch, Prefetcher
 class HostSource:
     """Loads a prefix from the host tier to the device."""
 
-    name = Source.HOST
+    name, reads_to_host = Source.HOST, False
+    max_tries = 3  # it is read again after the store has filled it, or if the device has lost the pages meanwhile
 
     def __init__(self, cache: KVCacheManager, prefetcher: Prefetcher) -> None:
         self._cache, self._prefetcher = cache, prefetcher
@@ -38,7 +39,7 @@ class HostSource:
 class StoreSource:
     """Reads a prefix from the store into the host tier. It first asks what there is, so a miss evicts nothing."""
 
-    name = Source.STORAGE
+    name, reads_to_host, max_tries = Source.STORAGE, True, 1
 
     def __init__(self, cache: KVCacheManager, prefetcher: Prefetcher, calls: TierCalls) -> None:
         self._radix, self._layout, self._host = cache.radix, cache.layout, cache.host

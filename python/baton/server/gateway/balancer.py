@@ -76,34 +76,34 @@ class Balancer:
         self,
         submit: Submit,
         prompt: Prompt,
-        writers: Sequence[RemoteWorker],
+        candidates: Sequence[RemoteWorker],
         prefills_of: Callable[[RemoteWorker], Sequence[RemoteWorker]],
         prefer: Callable[[Sequence[RemoteWorker]], RemoteWorker],
     ) -> Placement[RemoteWorker]:
         """Places a request, and counts it there. Placing the same prompt again replaces that."""
         key, length, now_s = id(prompt.tokens), len(prompt.tokens), self._registry.clock()
-        options, weights = {}, {worker.weights for worker in writers}
+        options, weights = {}, {worker.weights for worker in candidates}
         for worker in (worker for worker in self._registry.up() if worker.weights in weights):
             estimator, cached = self._estimator(worker), prompt.cached_on(worker, or_coming=True)
             estimator.forget(key)
             options[worker] = Option(estimator, length - cached, estimator.cost(cached, length))
-        placement = place(options, self.targets, writers, prefills_of, prefer)
-        reply = Work(0.0, options[placement.writer].tokens, submit.n, submit.params.max_new_tokens)
+        placement = place(options, self.targets, candidates, prefills_of, prefer)
+        reply = Work(0.0, options[placement.decode].tokens, submit.n, submit.params.max_new_tokens)
         if placement.prefill is None:
-            reply = reply._replace(cost=options[placement.writer].cost)
+            reply = reply._replace(cost=options[placement.decode].cost)
         else:
             options[placement.prefill].estimator.expect(key, Work(options[placement.prefill].cost), now_s)
-        options[placement.writer].estimator.expect(key, reply, now_s)
+        options[placement.decode].estimator.expect(key, reply, now_s)
         return placement
 
     def admit(self, prompt: Prompt, placement: Placement[RemoteWorker]) -> None:
         """Raises Overloaded for a request that would be late, which then counts nowhere."""
-        traffic = self._traffic[model := placement.writer.model]
+        traffic = self._traffic[model := placement.decode.model]
         late_s = traffic.admission.late_s(placement)
         traffic.counts[late_s <= 0] += 1
         if late_s <= 0:
             return
-        for worker in filter(None, (placement.writer, placement.prefill)):
+        for worker in filter(None, (placement.decode, placement.prefill)):
             self._estimators[worker].forget(id(prompt.tokens))
         self._registry.counts[model].overload_refusals += 1
         raise Overloaded(math.ceil(min(late_s, _LONGEST_RETRY_S)))

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, NoReturn
 import aiohttp
 import msgspec
 
+from baton.server.gateway.label_selectors import PodSelectors
 from baton.server.gateway.registry import WorkerRegistry
 from baton.server.gateway.remote import RemoteWorker
-from baton.server.gateway.selectors import PodSelectors
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode
 from baton.utils.net import http_url

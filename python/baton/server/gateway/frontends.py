@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.gateway.fleet_metrics import fleet_series
 from baton.server.gateway.placement import cheapest
-from baton.server.gateway.registry import WorkerRegistry, writers
+from baton.server.gateway.registry import WorkerRegistry, for_decode
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
 from baton.server.group import FrontEndGroup
@@ -76,7 +76,7 @@ class Frontends:
 
     def _names(self) -> list[str]:
         """The listed models; or the last one, once no worker is left. A rollout does not change their order."""
-        listed = (w.model for w in self._registry.workers.values() if w.can_write and w.model in self._latest)
+        listed = (w.model for w in self._registry.workers.values() if w.can_decode and w.model in self._latest)
         self._order |= (present := dict.fromkeys(listed))
         return [name for name in self._order if name in present] or list(self._latest)[-1:]
 
@@ -111,15 +111,15 @@ class Frontends:
 
     def _for_other_name(self, name: object, names: list[str]) -> list[RemoteWorker]:
         """The workers for a request that names no listed model. Two names for the same weights are one model."""
-        up = [worker for worker in self._registry.up() if worker.can_write]
+        up = [worker for worker in self._registry.up() if worker.can_decode]
         known = (
-            [w for w in self._registry.workers.values() if w.model in names and w.can_write] if self._distinct else up
+            [w for w in self._registry.workers.values() if w.model in names and w.can_decode] if self._distinct else up
         )
         is_one_model = len({w.model for w in known}) < 2 or len({w.version.key for w in known}) == 1
         if isinstance(name, str) and name in self._distinct:
             raise RequestError(f"The model {name!r} has no decode worker now.", status=503, param="model")
         if is_one_model and (name in _UNNAMED or not self._checks_names):
-            return writers(up)
+            return for_decode(up)
         if name in _UNNAMED:
             return next(filter(None, (self._registry.usable(Mode.DECODE, model) for model in names)), [])
         message = f"The model {clipped(str(name))!r} is not served here; the models are {', '.join(map(repr, names))}."

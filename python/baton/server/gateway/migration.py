@@ -53,7 +53,7 @@ class Migrator:
             is_overdue = migration.precopy is not None and now_s > migration.started_s + _PRECOPY_LIMIT_S
             if is_overdue or state.migration is not migration or state.attempt is None:
                 self._drop(migration, now_s)
-        causes = {w: cause for w in self._registry.connected() if (cause := self._cause(w)) and self._has_way_out(w)}
+        causes = {w: cause for w in self._registry.connected() if (cause := self._cause(w)) and self._has_target(w)}
         streams = Counter(migration.source for migration in self._active)
         tokens = Counter[RemoteWorker]()
         for migration in self._active:
@@ -91,8 +91,8 @@ class Migrator:
         may_shed = worker.peering.manager_port and worker.sheds_after_s <= self._registry.clock()
         return MigrationCause.MEMORY if worker.load.short_tokens and may_shed else None
 
-    def _has_way_out(self, source: RemoteWorker) -> bool:
-        alike = (worker for worker in self._registry.up() if worker.can_write and worker.version == source.version)
+    def _has_target(self, source: RemoteWorker) -> bool:
+        alike = (worker for worker in self._registry.up() if worker.can_decode and worker.version == source.version)
         return any(self._may_take(worker, source) for worker in alike)
 
     def _may_take(self, target: RemoteWorker, source: RemoteWorker) -> bool:

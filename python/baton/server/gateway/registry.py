@@ -36,9 +36,9 @@ class Counts:
     migrations: Counter[str] = field(default_factory=Counter)  # by cause
 
 
-def writers(workers: Iterable[RemoteWorker]) -> list[RemoteWorker]:
+def for_decode(workers: Iterable[RemoteWorker]) -> list[RemoteWorker]:
     """Those that write replies. While there is no decode worker, the prefill workers that could switch do."""
-    able = [worker for worker in workers if worker.can_write]
+    able = [worker for worker in workers if worker.can_decode]
     return [worker for worker in able if worker.role is Mode.DECODE] or able
 
 
@@ -98,11 +98,11 @@ class WorkerRegistry:
     def usable(self, role: Mode, model: str | None = None) -> list[RemoteWorker]:
         """Those of one model, or of all."""
         own = [worker for worker in self.up() if model in (None, worker.model)]
-        return writers(own) if role is Mode.DECODE else [worker for worker in own if worker.role is role]
+        return for_decode(own) if role is Mode.DECODE else [worker for worker in own if worker.role is role]
 
     def models(self) -> set[str]:
         """The names that listed workers write replies for, whether they are up or not."""
-        return {worker.model for worker in self.workers.values() if worker.can_write and worker.greeting}
+        return {worker.model for worker in self.workers.values() if worker.can_decode and worker.greeting}
 
     def may_pair(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
         """Two names share prefill workers only if one of them lacks a role, as when workers differ in their paths."""
@@ -186,7 +186,7 @@ class WorkerRegistry:
         A trainer changes weights while workers are listed. One that has restarted since must first catch up.
         """
         name = greeting.card.served_model_name
-        others = [other for other in self.workers.values() if other.model == name and other.can_write]
+        others = [other for other in self.workers.values() if other.model == name and other.can_decode]
         if any(other.is_embedding != greeting.card.is_embedding for other in others if other.problem is None):
             here, there = ("off", "on") if greeting.card.is_embedding else ("on", "off")
             return f"--is-embedding is {here} here and {there} there, under one name; give it another name"

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from baton.core.messages import Abort, Finish, FinishReason, PromptReport, Sink, Submit, Suspend
+from baton.core.messages import Abort, Bootstrap, Finish, FinishReason, PromptReport, Sink, Submit, Suspend
 from baton.core.tokens import TokenIds, packed
 from baton.server.gateway.placement import Prompt
 from baton.server.gateway.remote import RemoteWorker, Version, running_mean
@@ -87,6 +87,12 @@ class Migration:
     @property
     def has_link(self) -> bool:
         return bool(self.source.peering.manager_port and self.target.peering.manager_port)
+
+    @property
+    def bootstrap(self) -> Bootstrap:
+        """Where the target fetches the suspended stream's KV cache."""
+        address = self.source.host, self.source.peering.manager_port, self.suspend.room
+        return Bootstrap(*address, is_direct=True, is_migration=True)
 
 
 @dataclass(eq=False)

@@ -93,7 +93,7 @@ class Router:
 
     @property
     def is_healthy(self) -> bool:
-        return bool(self._writers)
+        return bool(self._decodes)
 
     @property
     def is_busy(self) -> bool:
@@ -102,24 +102,24 @@ class Router:
     @property
     def is_paused(self) -> bool:
         """Whether its requests all stand still; or, if it has none, whether a new one would."""
-        return all(worker.is_paused for worker in self._registry.replying() or self._writers)
+        return all(worker.is_paused for worker in self._registry.replying() or self._decodes)
 
     @property
     def weight_version(self) -> str:
-        return next((worker.weights.version for worker in self._writers), "")
+        return next((worker.weights.version for worker in self._decodes), "")
 
     @property
-    def _writers(self) -> list[RemoteWorker]:
+    def _decodes(self) -> list[RemoteWorker]:
         return self._registry.usable(Mode.DECODE, self._model)
 
     def check_room(self, submit: Submit | None) -> None:
         """Refuses a request before its reply begins, while a client can still be told so by the status."""
-        if all(worker.is_full for worker in self._writers):
+        if all(worker.is_full for worker in self._decodes):
             message = "The queue of every decode worker is full; see their --max-queued-requests."
             raise RequestError(message, status=503, code="queue_full")
         if submit is None:
             return
-        if all(worker.text_format != self._text_format for worker in self._writers):
+        if all(worker.text_format != self._text_format for worker in self._decodes):
             raise FormatGone("The workers of this model have just been replaced; try again.", status=503)
         routed = self._routed(submit, lambda output: None)
         if self.balancer is not None and (placement := self._selector.balance(routed)) is not None:
@@ -183,7 +183,7 @@ class Router:
             submit = replace(submit, params=replace(submit.params, score_from=None))
         prompt = Prompt(submit.prompt + first.tokens, submit.cache_salt) if first.tokens else routed.prompt
         placement = self._selector.balance(routed) if routed.last_decode is None else None
-        decode = self._selector.writer(routed, first, usable, prompt) if placement is None else placement.writer
+        decode = self._selector.choose_decode(routed, first, usable, prompt) if placement is None else placement.decode
         routed.last_decode = decode
         attempt = Attempt(next(self._attempt_ids), decode, None, set(samples), refusers, self._registry.clock())
         routed.attempts.add(attempt)
@@ -193,9 +193,7 @@ class Router:
             self._registry.counts[decode.model].spilled_prompts += placement.is_spill
         source: Bootstrap | NoPeer | None = None
         if migration is not None and decode is migration.target and migration.is_held and migration.has_link:
-            address = migration.source.host, migration.source.peering.manager_port, migration.suspend.room
-            source = Bootstrap(*address, is_direct=True, is_migration=True)
-            submit = replace(submit, dp_rank=migration.dp_rank)
+            source, submit = migration.bootstrap, replace(submit, dp_rank=migration.dp_rank)
             decode.arriving.add(attempt.id)
         elif not is_local and decode is not first.last_resort and self._registry.hands_off(decode):
             source = self._plan_handoff(attempt, submit, prompt, first.failed, placement and placement.prefill)
@@ -247,7 +245,7 @@ class Router:
             return
         if isinstance(output.finish, Refusal):
             routed.last_error = output.finish
-            self._move(routed, attempt, [*attempt.refusers, attempt.decode])
+            self._retry_elsewhere(routed, attempt, [*attempt.refusers, attempt.decode])
             return
         if output.finish is not None and output.finish.reason is FinishReason.ERROR:
             routed.last_error, state.failed = output.finish, (*state.failed, attempt)
@@ -274,11 +272,11 @@ class Router:
             if output.tokens:
                 routed.sink(replace(output, finish=None))
             if output.sample in routed.unfinished:  # unless those tokens have made the front end abort it
-                self._take_over(routed, output)
+                self._continue_migrated(routed, output)
         else:
             self._end(routed, output)
 
-    def _take_over(self, routed: RoutedRequest, last: Output) -> None:
+    def _continue_migrated(self, routed: RoutedRequest, last: Output) -> None:
         """Goes on with a stream that its worker has suspended."""
         assert last.finish is not None
         state = routed.unfinished[last.sample]
@@ -311,7 +309,7 @@ class Router:
 
     # Going elsewhere
 
-    def _move(self, routed: RoutedRequest, attempt: Attempt, refusers: Sequence[RemoteWorker]) -> None:
+    def _retry_elsewhere(self, routed: RoutedRequest, attempt: Attempt, refusers: Sequence[RemoteWorker]) -> None:
         """Starts an attempt anew elsewhere. Nothing has come of it, so its samples stay together and none fails."""
         samples = sorted(attempt.samples)
         for sample in samples:
@@ -367,7 +365,7 @@ class Router:
                 async for routed in paced(list(self._requests.values())):
                     for attempt in [a for a in routed.attempts if not a.has_begun and self._can_do_better(routed, a)]:
                         attempt.decode.abort(Abort(attempt.id))
-                        self._move(routed, attempt, attempt.refusers)
+                        self._retry_elsewhere(routed, attempt, attempt.refusers)
 
     def _can_do_better(self, routed: RoutedRequest, attempt: Attempt) -> bool:
         state = routed.unfinished[next(iter(attempt.samples))]

@@ -6,7 +6,7 @@ from baton.core.balancing import Placement
 from baton.core.messages import Submit
 from baton.server.gateway.balancer import Balancer
 from baton.server.gateway.placement import Prompt, cheapest, prefill_loads
-from baton.server.gateway.registry import WorkerRegistry, writers
+from baton.server.gateway.registry import WorkerRegistry, for_decode
 from baton.server.gateway.remote import RemoteWorker, Version
 from baton.server.gateway.routed import RoutedRequest, RoutedSample
 from baton.utils.errors import differences
@@ -50,7 +50,7 @@ class WorkerSelector:
             routed.submit, prompt, free, prefills_of, lambda some: self._cheapest(some, prompt, ())
         )
 
-    def writer(
+    def choose_decode(
         self, routed: RoutedRequest, state: RoutedSample, usable: Sequence[RemoteWorker], prompt: Prompt
     ) -> RemoteWorker:
         """The worker for a sample's reply, where no balancer places it."""
@@ -72,7 +72,7 @@ class WorkerSelector:
     def decodes_for(self, routed: RoutedRequest, version: Version | None) -> list[RemoteWorker]:
         """The workers that may write a request's reply: the rest of it, if some `version` has written its start."""
         suited = self._suited(routed, version, self._registry.up())
-        return writers([worker for worker in suited if routed.model in (None, worker.model)] or suited)
+        return for_decode([worker for worker in suited if routed.model in (None, worker.model)] or suited)
 
     def _suited(
         self, routed: RoutedRequest, version: Version | None, workers: Iterable[RemoteWorker]
@@ -85,7 +85,7 @@ class WorkerSelector:
             for worker in workers
             if (is_free and worker.text_format == routed.text_format and routed.model in (None, worker.model))
             or worker.version == version
-            if worker.can_write and worker.fits(length, routed.submit.params.max_new_tokens)
+            if worker.can_decode and worker.fits(length, routed.submit.params.max_new_tokens)
         ]
 
     def obstacle(self, prefill: RemoteWorker, decode: RemoteWorker, tokens: int) -> str | None:

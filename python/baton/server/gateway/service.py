@@ -15,11 +15,11 @@ from baton.core.config import Targets
 from baton.server.app import build_app
 from baton.server.gateway.fleet_metrics import share_counts
 from baton.server.gateway.frontends import Frontends
+from baton.server.gateway.label_selectors import PodSelectors
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import Credentials, peer_socket
 from baton.server.gateway.router import Router
 from baton.server.gateway.routes import workers_router
-from baton.server.gateway.selectors import PodSelectors
+from baton.server.gateway.session import Credentials, peer_socket
 from baton.server.group import FrontEndGroup, Member
 from baton.server.observe.observer import ObserverOptions
 from baton.server.relay import PROOF_HEADER, gateway_proof
