@@ -59,7 +59,9 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
         reader = parameters.reader_of(name, slot.shape)
         expected |= {own: (name, each) for own, each in slot_tensors(name, slot, reader).items()}
         spare.update(spare_tensors(name, reader))
-    missing = [name for name in expected if name not in stored]
+    missing, skipped = [name for name in expected if name not in stored], spare.union(parameters.skipped)
+    unused = [stored[name] for name in stored if name not in expected and skipped.isdisjoint(owners(name))]
+    unused_names = [tensor.name for tensor in unused]
     if missing == [f"{HEAD}.weight"]:
         raise StartupError(
             f"{folder} lacks the tensor {missing[0]}, and config.json does not set tie_word_embeddings; "
@@ -68,14 +70,14 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
     if missing:
         values = stored.get(expected[missing[0]][0])
         absent = _first_of(missing) + (f", which goes with {values.name}" if values else "")
+        if unused and not values:  # as a rule, these are the missing ones under other names
+            absent += f", and holds {_first_of(unused_names)}, for which the model has no use"
         raise StartupError(f"{folder} lacks the tensor {absent}; {_ADVICE} and that no shard is missing.")
     for name, (_, each) in expected.items():
         if fault := misfit(stored[name], each):
             raise StartupError(f"{stored[name].name} in {stored[name].file} {fault}.")
-    skipped = spare.union(parameters.skipped)
-    if unused := [stored[name] for name in stored if name not in expected and skipped.isdisjoint(owners(name))]:
-        names = [tensor.name for tensor in unused]
-        raise StartupError(f"The model has no use for {_first_of(names)} in {unused[0].file}; {_ADVICE}.")
+    if unused:
+        raise StartupError(f"The model has no use for {_first_of(unused_names)} in {unused[0].file}; {_ADVICE}.")
 
 
 def slot_tensors(name: str, slot: WeightSlot, reader: QuantMethod | None) -> dict[str, Expected]:
