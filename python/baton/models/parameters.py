@@ -155,12 +155,12 @@ class Parameters:
 
     def matrix(self, inputs: int, outputs: Sequence[WeightShard]) -> Tensor:
         """A plain matrix that holds these rows of several stored ones."""
-        matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs], None, None)[1][0]
+        matrix: Tensor = self._stack(UNQUANTIZED, inputs, [outputs])[1][0]
         return matrix
 
     def embedding(self, width: int, rows: WeightShard) -> Weight:
         """The table that `unquantized.embed` looks tokens up in."""
-        return self._held(self._stack(self.unquantized, width, [[rows]], None, None)[1][0])
+        return self._held(self._stack(self.unquantized, width, [[rows]])[1][0])
 
     def linear(
         self,
@@ -190,7 +190,7 @@ class Parameters:
 
     def experts(self, inputs: int, outputs: Matrices, columns: range | None = None) -> Weight:
         """Like the weight of `linear`, with a matrix for each expert. Those of mixed formats are dequantized."""
-        return self._held(self._matrices(inputs, outputs, columns, quantizable=True)[1])
+        return self._held(self._matrices(inputs, outputs, columns, quantizable=True, is_experts=True)[1])
 
     def refill(self, weight: Weight, old: Matrices, new: Matrices) -> None:
         """Notes that a stack of `experts` holds other matrices now, so that an update of the weights fills those."""
@@ -254,20 +254,20 @@ class Parameters:
         return None if others else _NARROW_DTYPES.get(first)
 
     def _matrices(
-        self, inputs: int, matrices: Matrices, columns: range | None, quantizable: bool
+        self, inputs: int, matrices: Matrices, columns: range | None, quantizable: bool, is_experts: bool = False
     ) -> tuple[QuantMethod, Weight]:
         first, *others = (self._format_of(rows, inputs, quantizable) for matrix in matrices for rows in matrix)
-        return self._stack(
-            self.unquantized, inputs, matrices, columns, first if all(each is first for each in others) else None
-        )
+        quantized = first if all(each is first for each in others) else None
+        return self._stack(self.unquantized, inputs, matrices, columns, quantized, is_experts)
 
     def _stack(
         self,
         plain: QuantMethod,
         inputs: int,
         matrices: Matrices,
-        columns: range | None,
-        quantized: QuantMethod | None,
+        columns: range | None = None,
+        quantized: QuantMethod | None = None,
+        is_experts: bool = False,
     ) -> tuple[QuantMethod, Weight]:
         """Allocates a stack, which the format `quantized` holds if it can, and otherwise `plain`."""
         starts, shards = (
@@ -277,7 +277,7 @@ class Parameters:
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
         cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         first_column = 0 if columns is None else columns.start
-        spec = WeightSpec(shards[0].name, shape, cuts, first_column, self.dtype, self.device, None, inputs)
+        spec = WeightSpec(shards[0].name, shape, cuts, first_column, self.dtype, self.device, inputs, is_experts)
         method = quantized if quantized is not None and quantized.holds(spec) else plain
         if quantized is None:
             spec = replace(spec, stored_dtype=self._stored_dtype(rows.name for rows in shards))

@@ -15,6 +15,7 @@ from baton.models.loader.hashing import Hasher, Sharing
 from baton.models.loader.updates import Updater
 from baton.models.loader.weights import load_model
 from baton.models.parameters import Parameters
+from baton.utils.errors import StartupError
 from baton_kernel import load_kernels
 from support.draft_rig import CPU, PagedSequence
 from support.inline import InlineEngine
@@ -38,6 +39,9 @@ class Int8:
     def __getitem__(self, index):
         return Int8(self.values[index], self.scales[index])
 
+    def dequantize(self, dtype):
+        return (self.values * self.scales).to(dtype)
+
 
 @dataclass
 class Int8Linear:
@@ -47,17 +51,17 @@ class Int8Linear:
     bias: torch.Tensor | None
 
     def __call__(self, x):
-        return torch.nn.functional.linear(x, self.weight.values * self.weight.scales, self.bias)
+        return torch.nn.functional.linear(x, self.weight.dequantize(x.dtype), self.bias)
 
 
 class Int8Method(QuantMethod):
-    """A format of which Baton knows nothing. It only reads checkpoints, of dense models."""
+    """A format of which Baton knows nothing. It only reads checkpoints, and has no kernels for experts."""
 
     stored_dtype = "I8"
-    suffixes = ("_scale",)
 
     def create_weight(self, spec):
-        return Int8(torch.empty(spec.shape, dtype=torch.int8), torch.empty(*spec.shape[:2], 1))
+        values = torch.empty(spec.shape, dtype=torch.int8, device=spec.device)
+        return Int8(values, torch.empty(*spec.shape[:2], 1, dtype=torch.float32, device=spec.device))
 
     def view_rows(self, matrix, start, count):
         return matrix[start : start + count]
@@ -69,12 +73,14 @@ class Int8Method(QuantMethod):
         return Int8(tensors[""], tensors["_scale"])
 
     def load_weight(self, target, source, rows, columns, device):
-        values, scales = source.values[rows][:, columns or slice(None)], source.scales[rows]
+        if not isinstance(source, Int8):
+            raise StartupError("it is not quantized, and Baton cannot round it to int8")
+        region = Int8(source.values[rows][:, columns or slice(None)], source.scales[rows])
         if isinstance(target, Int8):
-            target.values.copy_(values)
-            target.scales.copy_(scales)
+            target.values.copy_(region.values)
+            target.scales.copy_(region.scales)
         else:
-            target.copy_(values * scales)
+            target.copy_(region.dequantize(target.dtype))
 
     def dummy_noise(self, unit, peak):
         return Int8((127 * unit).to(torch.int8), torch.tensor(peak / 127))
@@ -124,6 +130,7 @@ class LoadedModel:
 
 
 def test_a_new_format_is_served(checkpoint, tmp_path):
+    """A CPU dequantizes this format as it loads, so only `LoadedModel` reaches its linear layer."""
     quantized, twin = as_int8(checkpoint(), tmp_path)
     InlineEngine(quantized).check_greedy(oracle_for(twin), [PROMPT], [3])
 
@@ -139,6 +146,20 @@ def test_a_new_format_is_held_hashed_and_updated(checkpoint, tmp_path, source):
     updater.commit()
     loaded.assert_equals(new_twin)
     assert terms == LoadedModel(new).terms != loaded.terms
+
+
+def test_experts_are_dequantized_if_their_format_has_no_kernels_for_them(checkpoint, tmp_path):
+    quantized, twin = as_int8(checkpoint("qwen3_moe"), tmp_path)
+    loaded = LoadedModel(quantized)
+    held = [name for name, slot in loaded.parameters.slots.items() if isinstance(slot.parts[0].target, Int8)]
+    assert held and not any(".experts." in name for name in held)
+    loaded.assert_equals(twin)
+
+
+def test_a_new_format_refuses_an_update_with_plain_weights(checkpoint, tmp_path):
+    quantized, twin = as_int8(checkpoint(), tmp_path)
+    with pytest.raises(StartupError, match=r"_proj\.weight cannot be loaded: it is not quantized"):
+        LoadedModel(quantized).updater.stage_tensors(read_tensors(twin))
 
 
 def test_a_new_format_has_dummy_weights(checkpoint, tmp_path):

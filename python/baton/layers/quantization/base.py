@@ -50,10 +50,9 @@ class WeightSpec:
     first_column: int  # in the stored tensors
     dtype: torch.dtype  # of activations
     device: torch.device
-    stored_dtype: torch.dtype | None = (
-        None  # a 16-bit type, if all its values (or a format's scales) are stored in that
-    )
-    stored_columns: int = 0
+    stored_columns: int  # of the stored tensors, of which a rank may hold only some
+    is_experts: bool  # it goes to `apply_experts`, and not to `linear`
+    stored_dtype: torch.dtype | None = None  # the 16-bit type of all its stored values or, if quantized, scales
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,9 @@ class QuantMethod(ABC):
         *("_shape", "_zero_point"),
         *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
     )
-    runs_packed: ClassVar[bool] = False  # the CPU's own kernels take its weights
+    # Where one of these is false, the weights concerned are dequantized as they load.
+    has_cpu_kernels: ClassVar[bool] = False  # the C++ kernels take its weights
+    has_expert_kernels: ClassVar[bool] = False  # `apply_experts` takes its weights
 
     config: QuantConfig | None = None
     quantizes: bool = False  # projections that are stored plain are quantized as they load
@@ -101,7 +102,9 @@ class QuantMethod(ABC):
 
     def holds(self, spec: WeightSpec) -> bool:
         """Whether a weight stays in this format. If not, it is dequantized as it loads."""
-        return self.kernels is not None and (self.runs_packed or not self.panel_rows)
+        if self.kernels is None or (self.panel_rows and not self.has_cpu_kernels):
+            return False
+        return self.has_expert_kernels or not spec.is_experts
 
     @abstractmethod
     def create_weight(self, spec: WeightSpec) -> Weight:

@@ -24,7 +24,8 @@ class WeightOnlyMethod(QuantMethod):
     scale_dtype: ClassVar[torch.dtype | None] = None  # one of 8 bits, if scales have no other
     has_zeros: ClassVar[bool] = False
     has_factors: ClassVar[bool] = False
-    runs_packed = True
+    has_cpu_kernels = True
+    has_expert_kernels = True
 
     @property
     def group_size(self) -> int | None:
