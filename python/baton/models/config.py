@@ -99,40 +99,23 @@ def _stated_end_tokens(file: ConfigFile, generation: _GenerationKeys) -> tuple[i
 
 
 def read_quant_config(file: ConfigFile) -> QuantConfig | None:
-    """Checks the checkpoint's quantization_config, or ModelOpt's own file, against the row of its format."""
-    keys, origin = file.outer_keys(_OuterKeys), f"quantization_config in {file.path}"
-    stated = keys.quantization_config
-    if not stated and (
-        stated := convert(
-            read_optional_json(path := file.path.with_name("hf_quant_config.json")), _ModelOptFile, path
-        ).quantization
-    ):
-        origin = str(path)
+    """Reads the checkpoint's quantization_config or, if it has none, ModelOpt's own file."""
+    keys = file.outer_keys(_OuterKeys)
+    stated, origin = keys.quantization_config, f"quantization_config in {file.path}"
+    if not stated:
+        path = file.path.with_name("hf_quant_config.json")
+        stated, origin = convert(read_optional_json(path), _ModelOptFile, path).quantization, str(path)
     if not stated:
         return None
-    name = stated.get("quant_method") or ("modelopt" if "quant_algo" in stated else None)
+    name: Any = stated.get("quant_method") or ("modelopt" if "quant_algo" in stated else None)
+    if str(name).startswith("modelopt_"):  # such as modelopt_fp4
+        name = "modelopt"
     try:
-        return _read_format(
-            file,
-            str(name).partition("_")[0] if str(name).startswith("modelopt") else name,
-            {"expert_dtype": keys.expert_dtype} | stated,
-        )
+        require("quant_method", name, *QUANT_FORMATS)
+        found = QUANT_FORMATS[name].read({"expert_dtype": keys.expert_dtype} | stated)
     except Unsupported as fault:
         raise StartupError(
             f"{origin} has {fault}; choose a checkpoint that is not quantized, or one in {describe_formats()}."
         ) from fault
-
-
-def _read_format(file: ConfigFile, name: Any, stated: dict[str, Any]) -> QuantConfig | None:
-    require("quant_method", name, *QUANT_FORMATS)
-    row = QUANT_FORMATS[name]
-    if row.read is not None:
-        schemes = [replace(scheme, name=name) for scheme in row.read(stated)]
-        return replace(schemes[0], others=tuple(schemes[1:])) if schemes else None
-    for key, supported in row.fixed.items():
-        require(key, stated.get(key, supported), supported)
-    for key in row.settings:
-        if stated.get(key) is None:
-            raise Unsupported(f"no {key}")
-    schema = msgspec.defstruct("Settings", list(row.settings.items()))
-    return QuantConfig(name, msgspec.structs.asdict(convert(stated, schema, file.path)))
+    schemes = [replace(scheme, name=name) for scheme in found]
+    return replace(schemes[0], others=tuple(schemes[1:])) if schemes else None

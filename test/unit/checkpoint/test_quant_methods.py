@@ -91,7 +91,7 @@ class Int8Method(QuantMethod):
 
 @pytest.fixture(autouse=True)
 def int8_row(monkeypatch):
-    row = QuantFormat(method=f"{__name__}:Int8Method", description="int8", settings={}, fixed={})
+    row = QuantFormat(method=f"{__name__}:Int8Method", description="int8")
     monkeypatch.setitem(QUANT_FORMATS, "int8", row)
 
 

@@ -3,8 +3,8 @@
 To add a quantization format, write a `QuantMethod` (see `base.py`) and give it a row in `QUANT_FORMATS`.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from baton.layers.quantization import schemes
@@ -15,15 +15,13 @@ __all__ = ["QUANT_FORMATS", "QuantConfig", "QuantFormat", "describe_formats", "o
 
 @dataclass(frozen=True, kw_only=True)
 class QuantFormat:
-    """A quantization format: its `QuantMethod`, and what its quantization_config must say."""
+    """A quantization format: its `QuantMethod`, and the reader of its quantization_config."""
 
     method: str = ""  # as "module:class"
     description: str  # for the error that lists the supported formats
-    settings: Mapping[str, Any] = field(default_factory=dict)  # the keys that a checkpoint must state, with their types
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # the keys with one supported value, which is their default
     defaults: dict[str, Any] | None = None  # the settings of `--quantization`; None if it cannot quantize on load
-    # For a format with several schemes: reads a checkpoint's, each with a method and settings of its own.
-    read: Callable[[Stated], list[QuantConfig]] | None = None
+    # Reads quantization_config into the checkpoint's schemes. Each has its settings, and may name a method of its own.
+    read: Callable[[Stated], list[QuantConfig]] = schemes.read_no_settings
 
 
 # The key is both a checkpoint's quant_method and the value of `--quantization`.

@@ -27,7 +27,7 @@ _EXPERTS = (r".*\.experts\.",)
 class QuantConfig:
     """A quantization format with its settings, as a checkpoint's quantization_config gives them."""
 
-    name: str  # a key of `QUANT_FORMATS`
+    name: str  # a key of `QUANT_FORMATS`; a format's `read` leaves it empty
     settings: dict[str, Any]
     method: str | None = None  # as "module:class", if it is not the format's own
     # Patterns for the start of a weight's name. They say which dummy weights are quantized.
@@ -85,6 +85,11 @@ def _patterns(key: str, names: Iterable[str], pattern_of: Callable[[str], str]) 
 
 def _glob(name: str) -> str:
     return translate(f"*{name}*" if name.endswith("*") else f"*{name}.*")
+
+
+def read_no_settings(stated: Stated) -> list[QuantConfig]:
+    """The reader of a format that has one scheme and no settings."""
+    return [QuantConfig("", {})]
 
 
 class _Fp8Keys(Struct):
