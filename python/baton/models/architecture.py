@@ -18,14 +18,14 @@ class LayerKind(StrEnum):
 
 
 class MixerConfig:
-    """The sizes of a family's own mixer: the part of the `Mixer` seam that the front end can ask without torch."""
+    """The sizes of a family's own mixer. The front end, which has no torch, checks a topology against them."""
 
     def split_sizes(self) -> dict[str, int]:
         """The counts that the ranks of an attention group must divide, by the name that a refusal gives each."""
         return {}
 
     def repeatable_sizes(self) -> dict[str, int]:
-        """The counts that may instead divide the ranks, several of which then hold the same item."""
+        """The counts that may also be replicated, as KV heads are, if they divide the number of ranks."""
         return {}
 
     def for_predictor(self) -> Self:

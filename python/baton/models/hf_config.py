@@ -50,6 +50,7 @@ class ConfigFile:
         self.sources: list[Mapping[str, Any]] = [self._overrides, self._text]  # of the text model, most binding first
 
     def text_keys(self, schema: type[_Keys]) -> _Keys:
+        """Reads keys of the text model. Those that `schema` does not declare are ignored."""
         return convert(self._text | self._overrides, schema, self.path)
 
     def outer_keys(self, schema: type[_Keys]) -> _Keys:
@@ -58,14 +59,17 @@ class ConfigFile:
         return convert(self._text | stated | self._overrides, schema, self.path)
 
     def wrong(self, key: str, fault: str) -> StartupError:
+        """The error to raise for a bad key. `fault` continues a sentence that begins with the key."""
         return StartupError(f"{key} in {self.path} {fault}; correct it.")
 
     def require(self, key: str, value: object, *supported: object) -> None:
+        """Raises unless the key has one of the values that Baton supports."""
         if value not in supported:
             choices = " or ".join(map(json.dumps, supported))
             raise StartupError(f"{self.path} sets {key} to {json.dumps(value)}; here Baton supports only {choices}.")
 
     def per_layer(self, key: str, values: Sequence[_Value], layers: int, *supported: _Value) -> list[_Value]:
+        """Checks a list with an entry for each layer."""
         if "num_hidden_layers" in self._overrides:  # people cut a model short to try it out
             values = values[:layers]
         if len(values) != layers:
@@ -83,7 +87,7 @@ def convert(content: Mapping[str, Any], schema: type[_Keys], path: Path) -> _Key
 
 
 def _with_synonyms(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Each source is brought to one spelling, so that an override wins whichever it uses."""
+    """Adds the usual spelling of each key that has two, so that an override wins whichever it uses."""
     keys = dict(source)
     for synonym, key in _SYNONYMS.items():
         if synonym in keys and keys.get(key) is None:

@@ -101,7 +101,7 @@ class AttentionMixer(Mixer):
     @staticmethod
     @abstractmethod
     def multiplications(config: ModelConfig) -> tuple[int, int]:
-        """What a token costs a layer: in its projections, and for each token that it attends to."""
+        """A layer's multiplications for one token: in its projections, and for each token that it attends to."""
 
     @staticmethod
     def activations_per_token(config: ModelConfig) -> int:
@@ -152,7 +152,7 @@ def attention_shape(
 
 
 def default_page_size(config: ModelConfig, types: CacheTypes) -> int:
-    """Every page has room for a compressed token, which few would fill if they were much shorter than its ratio."""
+    """The default page size. It grows with compression, since each page keeps room for one compressed token."""
     return max(_PAGE_SIZE, *(spec.ratio // 4 for spec in attention_mixer(config).cache_fields(config, Shard(), types)))
 
 
@@ -193,9 +193,14 @@ def _fields(
     has_own_table = attention_shape(config, ParallelRank(), types, None) is None
     return tuple(
         CacheField(
-            *(prefix + spec.name, tuple(numbers), tuple(spec.heads), spec.parts),
-            *(math.prod(spec.shape) * spec.dtype.itemsize, str(spec.dtype).removeprefix("torch.")),
-            *(spec.ratio, has_own_table),
+            name=prefix + spec.name,
+            layers=tuple(numbers),
+            heads=tuple(spec.heads),
+            parts=spec.parts,
+            token_bytes=math.prod(spec.shape) * spec.dtype.itemsize,
+            dtype=str(spec.dtype).removeprefix("torch."),
+            ratio=spec.ratio,
+            has_own_table=has_own_table,
         )
         for spec, numbers in layers.items()
     )

@@ -40,7 +40,7 @@ class WeightSlot:
 
     shape: tuple[int, ...]  # of its values, with a matrix's outputs before its inputs
     parts: list[SlotPart] = field(default_factory=list)  # none, if only other ranks use the tensor
-    method: QuantMethod = UNQUANTIZED  # what takes it if it is stored plain; a format rounds it even for a plain target
+    method: QuantMethod = UNQUANTIZED  # loads it if it is stored plain; a format rounds it even for a plain target
     offset: float = 0.0  # added to each element
     bounds: tuple[float, float] | None = None  # the least and the most that an element may be
     holds_indices: bool = False
@@ -86,7 +86,7 @@ class _Stack:
     method: QuantMethod
     name: str
     weight: Weight
-    taker: QuantMethod  # of tensors that are stored plain
+    plain_loader: QuantMethod  # loads the tensors that are stored plain
     inputs: int
     columns: range | None
 
@@ -160,7 +160,7 @@ class Parameters:
 
     def embedding(self, width: int, rows: WeightShard) -> Weight:
         """The table that `unquantized.embed` looks tokens up in."""
-        return self._held(self._stack(self.unquantized, width, [[rows]])[1][0])
+        return self._note_packed(self._stack(self.unquantized, width, [[rows]])[1][0])
 
     def linear(
         self,
@@ -179,7 +179,7 @@ class Parameters:
         for _, alike in groupby(outputs, lambda rows: id(self._format_of(rows, inputs, quantizable))):
             method, stack = self._matrices(inputs, [run := list(alike)], columns, quantizable)
             biases = self._biases(run, is_added=columns is None or columns.start == 0) if bias else None
-            layers.append(method.linear(self._held(stack[0]), biases))
+            layers.append(method.linear(self._note_packed(stack[0]), biases))
             self._linears.append((method, layers[-1], False))
         return layers[0] if len(layers) == 1 else JoinedLinear(layers)
 
@@ -190,7 +190,7 @@ class Parameters:
 
     def experts(self, inputs: int, outputs: Matrices, columns: range | None = None) -> Weight:
         """Like the weight of `linear`, with a matrix for each expert. Those of mixed formats are dequantized."""
-        return self._held(self._matrices(inputs, outputs, columns, quantizable=True, is_experts=True)[1])
+        return self._note_packed(self._matrices(inputs, outputs, columns, quantizable=True, is_experts=True)[1])
 
     def refill(self, weight: Weight, old: Matrices, new: Matrices) -> None:
         """Notes that a stack of `experts` holds other matrices now, so that an update of the weights fills those."""
@@ -234,10 +234,12 @@ class Parameters:
         """Views that between them cover every weight."""
         return (tensor for slot in self.slots.values() for part in slot.parts for tensor in part.tensors)
 
-    def _held(self, weight: Weight) -> Weight:
-        self._packed += (
-            [weight] if isinstance(weight, Packed) else weight.panels if isinstance(weight, Quantized) else []
-        )
+    def _note_packed(self, weight: Weight) -> Weight:
+        """Returns the weight, after noting those of its parts that `seal` must pack for the CPU's kernels."""
+        if isinstance(weight, Packed):
+            self._packed.append(weight)
+        elif isinstance(weight, Quantized):
+            self._packed += weight.panels
         return weight
 
     def _format_of(self, rows: WeightShard, inputs: int, quantizable: bool) -> QuantMethod | None:
@@ -270,10 +272,8 @@ class Parameters:
         is_experts: bool = False,
     ) -> tuple[QuantMethod, Weight]:
         """Allocates a stack, which the format `quantized` holds if it can, and otherwise `plain`."""
-        starts, shards = (
-            [0, *accumulate(len(rows.taken) for rows in matrices[0])],
-            [s for each in matrices for s in each],
-        )
+        starts = [0, *accumulate(len(rows.taken) for rows in matrices[0])]
+        shards = [rows for matrix in matrices for rows in matrix]
         shape = len(matrices), starts[-1], inputs if columns is None else len(columns)
         cuts = *starts[:-1], *(rows.taken.start for rows in matrices[0])
         first_column = 0 if columns is None else columns.start
@@ -285,15 +285,21 @@ class Parameters:
             scales = list(method.stored_shapes(shards[0].shape(inputs)))[1:2]
             names = [tensor_name(rows.name, suffix) for rows in shards for suffix in scales]
             spec = replace(spec, stored_dtype=self._stored_dtype(names) if names else None)
-        taker = quantized if quantized is not None and (method is quantized or self.quant.quantizes) else UNQUANTIZED
-        self._stacks.append(stack := _Stack(method, spec.name, method.create_weight(spec), taker, inputs, columns))
+        plain_loader = (
+            quantized if quantized is not None and (method is quantized or self.quant.quantizes) else UNQUANTIZED
+        )
+        self._stacks.append(
+            stack := _Stack(method, spec.name, method.create_weight(spec), plain_loader, inputs, columns)
+        )
         self._add_slots(stack, matrices)
         return method, stack.weight
 
     def _add_slots(self, stack: _Stack, matrices: Matrices) -> None:
         for number, matrix in enumerate(matrices):
             for rows, start in zip(matrix, accumulate((len(rows.taken) for rows in matrix), initial=0), strict=False):
-                empty = WeightSlot(rows.shape(stack.inputs), method=stack.taker, is_transposed=rows.is_transposed)
+                empty = WeightSlot(
+                    rows.shape(stack.inputs), method=stack.plain_loader, is_transposed=rows.is_transposed
+                )
                 target = stack.method.view_rows(stack.weight[number], start, len(rows.taken))
                 part = SlotPart(target, rows.taken, stack.columns, rows.stack[0] if rows.stack else None, rows.parity)
                 self.slots.setdefault(rows.name, empty).parts.append(part)

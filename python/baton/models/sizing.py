@@ -13,10 +13,10 @@ def check_topology(config: ModelConfig, topology: Topology, redundant_experts: i
     if topology.pp > (most := len(config.stage_starts or config.layer_kinds)):
         raise StartupError(f"--pp-size {topology.pp} would part layers that share an indexer; use at most {most}.")
     moe, tp, dp = config.moe, topology.tp, topology.dp
-    if obstacle := _obstacle(config, topology.attention_ranks):
-        sizes = _sizes(range(dp, config.num_heads * dp + 1, dp), lambda n: not _obstacle(config, n // dp))
+    if size := _indivisible_size(config, topology.attention_ranks):
+        sizes = _sizes(range(dp, config.num_heads * dp + 1, dp), lambda n: not _indivisible_size(config, n // dp))
         groups = f" in {dp} attention groups" if dp > 1 else ""
-        raise StartupError(f"--tp {tp}{groups} does not divide the model's {obstacle}; use one of {sizes}.")
+        raise StartupError(f"--tp {tp}{groups} does not divide the model's {size}; use one of {sizes}.")
     if moe is None:
         if topology.ep > 1:
             raise StartupError("The model has no experts; leave out --ep and --moe-a2a-backend.")
@@ -41,7 +41,7 @@ def _sizes(candidates: Iterable[int], works: Callable[[int], bool]) -> str:
     return ", ".join(map(str, filter(works, candidates)))
 
 
-def _obstacle(config: ModelConfig, ranks: int) -> str | None:
+def _indivisible_size(config: ModelConfig, ranks: int) -> str | None:
     """The first size of the model that cannot be split over so many ranks, if any."""
     split, repeatable = {"attention heads": config.num_heads}, {"KV heads": config.num_kv_heads}
     if config.moe is None or len(config.moe.layers) < config.num_layers:

@@ -1,4 +1,4 @@
-"""The families of models that Baton serves. To add one, write a file like `qwen2.py` and list it here."""
+"""The families of models that Baton serves. To add one, see docs/extending.md."""
 
 from baton.models.families import (
     deepseek_v2,

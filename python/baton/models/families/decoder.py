@@ -16,6 +16,7 @@ from baton.models.hf_config import ConfigFile, Count, CountOrZero, Positive, Rop
 FULL, WINDOW, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 # A wrapper nests the text model in one of several ways, and a base model is saved with no prefix at all.
 ANY_PREFIX = r"(?:model\.|language_model\.)*"
+# The renames for an MLP whose projections are called w1, w2 and w3.
 NUMBERED_PROJECTIONS = (r"\.w1\.", ".gate_proj."), (r"\.w2\.", ".down_proj."), (r"\.w3\.", ".up_proj.")
 
 _LAYER_KINDS = {FULL: LayerKind.FULL, WINDOW: LayerKind.WINDOW, RECURRENT: LayerKind.RECURRENT}
@@ -33,7 +34,7 @@ _ROTARY_BUFFERS = r"(.*\.)?rotary_emb(_local)?\.(inv_freq|cos_cached|sin_cached)
 class Family:
     """A model family: the model types that it serves, and the function that reads their config.json."""
 
-    architectures: Mapping[str, str]  # by model_type
+    architectures: Mapping[str, str]  # from each model_type to the name of its class in transformers
     read: Callable[[ConfigFile], ModelConfig]
 
 
@@ -74,7 +75,7 @@ def read_decoder(
 ) -> ModelConfig:
     """The config of a plain decoder, with full attention and a dense MLP in every layer.
 
-    A family without a `default_rotary_share` rotates whole heads.
+    The defaults stand in for rope_theta and partial_rotary_factor. Without the second, whole heads are rotated.
     """
     file.require("is_causal", keys.is_causal, True, None)
     file.require("per_layer_config", keys.per_layer_config or None, None)
@@ -120,12 +121,13 @@ def read_activation(file: ConfigFile, key: str, name: str) -> Literal["silu", "g
 def read_layer_kinds(
     file: ConfigFile, keys: DecoderKeys, layer_types: Sequence[str], other: str
 ) -> tuple[LayerKind, ...]:
-    """Each layer has full attention, or is of the `other` type."""
+    """The kind of each layer, from layer_types. Each must be full attention, or of the `other` type."""
     stated = file.per_layer("layer_types", layer_types, keys.num_hidden_layers, FULL, other)
     return tuple(_LAYER_KINDS[layer_type] for layer_type in stated)
 
 
 def full_every(interval: int, keys: DecoderKeys, other: str) -> list[str]:
+    """The layer_types of a model in which each `interval` layers end with one of full attention."""
     return [other if (layer + 1) % interval else FULL for layer in range(keys.num_hidden_layers)]
 
 
@@ -146,6 +148,7 @@ def with_window(
 
 
 def with_experts(config: ModelConfig, file: ConfigFile, moe: MoeConfig) -> ModelConfig:
+    """Gives the layers in `moe.layers` experts in place of their dense MLP, after checking the routing."""
     if not moe.layers:
         return config
     require_silu(config, file)
@@ -175,11 +178,12 @@ def with_diffusion(config: ModelConfig, file: ConfigFile, block_size: int, mask_
 def with_names(
     config: ModelConfig, *, renames: Collection[tuple[str, str]] = (), extras: Collection[str] = ()
 ) -> ModelConfig:
+    """Adds renames of stored tensors, which apply in order, and patterns for the renamed ones that are skipped."""
     return replace(config, renames=(*config.renames, *renames), extras=(*config.extras, *extras))
 
 
 def require_silu(config: ModelConfig, file: ConfigFile) -> None:
-    """Experts and the delta net have no other activation."""
+    """Refuses any activation but SiLU, which is the only one that experts and the delta net have."""
     file.require("hidden_act", config.activation, "silu")
 
 

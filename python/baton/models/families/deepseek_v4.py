@@ -121,7 +121,7 @@ def _layer_types(file: ConfigFile, keys: DeepseekV4Keys) -> list[str]:
 
 
 def _rope_keys(file: ConfigFile, keys: DeepseekV4Keys, section: str) -> RopeKeys:
-    """Layers with a compressor have a theta of their own. Only they are stretched, and their scores are not scaled."""
+    """The RoPE keys of the "main" or the "compress" layers. Only the latter are stretched, with unscaled scores."""
 
     def own_keys(source: Mapping[str, Any]) -> dict[str, Any]:
         stated: dict[str, Any] = next((source[key] for key in SECTIONS if isinstance(source.get(key), dict)), {})
@@ -144,7 +144,11 @@ def _experts(file: ConfigFile, keys: DeepseekV4Keys) -> MoeConfig:
         "mlp_layer_types", (keys.mlp_layer_types or usual)[: len(layers)], len(layers), "hash_moe", "moe"
     )
     return MoeConfig(
-        *(tuple(layers), keys.n_routed_experts, keys.num_experts_per_tok, keys.moe_intermediate_size, "sqrtsoftplus"),
+        layers=tuple(layers),
+        experts=keys.n_routed_experts,
+        top_k=keys.num_experts_per_tok,
+        intermediate_size=keys.moe_intermediate_size,
+        scoring="sqrtsoftplus",
         scale=keys.routed_scaling_factor,
         has_bias=True,
         shared_size=keys.moe_intermediate_size,

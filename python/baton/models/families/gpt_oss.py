@@ -42,15 +42,16 @@ class GptOssKeys(DecoderKeys):
 
 
 def read(file: ConfigFile) -> ModelConfig:
-    keys, rope_keys = (
-        file.text_keys(GptOssKeys),
-        RopeKeys([*file.sources, {"rope_scaling": _YARN}], FULL, str(file.path)),
-    )
+    keys = file.text_keys(GptOssKeys)
+    rope_keys = RopeKeys([*file.sources, {"rope_scaling": _YARN}], FULL, str(file.path))
     config = replace(read_decoder(file, keys, default_theta=150_000.0, rope_keys=rope_keys), has_sinks=True)
     layer_types = keys.layer_types or full_every(2, keys, WINDOW)
     config = with_window(config, file, keys, layer_types, keys.sliding_window, config.rope)
     moe = MoeConfig(
-        *(tuple(range(config.num_layers)), keys.num_experts, keys.num_experts_per_tok, keys.intermediate_size),
+        layers=tuple(range(config.num_layers)),
+        experts=keys.num_experts,
+        top_k=keys.num_experts_per_tok,
+        intermediate_size=keys.intermediate_size,
         swiglu=(keys.swiglu_limit, keys.swiglu_alpha, 1.0),
         has_linear_biases=True,
         interleaved=True,

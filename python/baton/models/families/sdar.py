@@ -1,4 +1,4 @@
-"""SDAR: Qwen3, dense or with experts, trained on as a diffusion model."""
+"""SDAR: Qwen3, dense or with experts, trained further as a diffusion model."""
 
 from baton.models.architecture import ModelConfig
 from baton.models.families import qwen3, qwen3_moe

@@ -22,7 +22,7 @@ def read_checkpoint(folder: Path, config: ModelConfig) -> dict[str, StoredTensor
 
 
 def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
-    """Leaves out the extras that the family is known to carry, such as a vision tower."""
+    """Gives stored tensors the decoder's names, and leaves out the family's extras, such as a vision tower."""
     renamed: dict[str, StoredTensor] = {}
     for stored_name, tensor in stored.items():
         if (name := own_name(stored_name, config)) is None:
@@ -35,6 +35,7 @@ def rename(stored: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str,
 
 
 def own_name(name: str, config: ModelConfig) -> str | None:
+    """The decoder's name for a stored tensor, or None if it is an extra."""
     for pattern, replacement in (*config.renames, *_QUANTIZED_RENAMES):
         name = re.sub(pattern, replacement, name)
     return None if any(re.match(extra, name) for extra in (*config.extras, _FOR_FP8_ATTENTION)) else name

@@ -15,7 +15,7 @@ class Expected(NamedTuple):
     dtypes: Collection[str]
 
     def has_shape(self, shape: tuple[int, ...]) -> bool:
-        """Libraries give scales more or fewer dimensions of size 1."""
+        """Whether a stored shape matches. Libraries give scales more or fewer dimensions of size 1."""
         if not self.suffix and self.shape != (1,):
             return shape == self.shape
         return [size for size in shape if size != 1] == [size for size in self.shape if size != 1]
@@ -36,9 +36,10 @@ def expected_tensors(method: QuantMethod, name: str, shape: tuple[int, ...]) -> 
 def method_of_tensor(
     quant: QuantMethod, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]
 ) -> QuantMethod | None:
-    """The scheme whose tensors are all there, and of those the one with the most.
+    """The method of the scheme in which a weight is stored, or None if it is plain.
 
-    If none has, it is the closest, so that the loader's check names what is wrong.
+    Of the schemes whose tensors are all there, the one with the most wins. If there is no such scheme, the closest
+    does, so that the loader's check names what is wrong.
     """
     if len(shape) < 2 or name not in stored or stored[name].dtype in PLAIN_DTYPES:
         return None

@@ -20,11 +20,11 @@ from baton.models.loader.source import StoredTensor
 from baton.models.loader.weights import (
     assemble,
     check_fit,
+    describe_mismatch,
     dtype_name,
     fill_slot,
     load_weights,
-    misfit,
-    owners,
+    name_and_modules,
     read_tensor,
     slot_tensors,
     spare_tensors,
@@ -77,7 +77,7 @@ class Updater:
                 slots[name] = self._blank(slot, tensors[name].device, dtype_name(tensors[name]))
                 hasher.add_slot(name, slot, weight)
                 fill_slot(name, slots[name], weight, reader, self._parameters.device)
-        if unknown := [name for name in tensors if skipped.isdisjoint(owners(name))]:
+        if unknown := [name for name in tensors if skipped.isdisjoint(name_and_modules(name))]:
             raise StartupError(
                 f"The model has no tensor {unknown[0]!r}; use the names of the checkpoint that it loaded."
             )
@@ -149,6 +149,6 @@ def _check_given(
     for own, each in expected.items():
         if own not in given:
             raise StartupError(f"{name} must be plain floats, or be quantized and come with {own} in the same call.")
-        if fault := misfit(given[own], each):
+        if fault := describe_mismatch(given[own], each):
             raise StartupError(f"{own} {fault}.")
     return list(expected)

@@ -60,7 +60,7 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
         expected |= {own: (name, each) for own, each in slot_tensors(name, slot, reader).items()}
         spare.update(spare_tensors(name, reader))
     missing, skipped = [name for name in expected if name not in stored], spare.union(parameters.skipped)
-    unused = [stored[name] for name in stored if name not in expected and skipped.isdisjoint(owners(name))]
+    unused = [stored[name] for name in stored if name not in expected and skipped.isdisjoint(name_and_modules(name))]
     unused_names = [tensor.name for tensor in unused]
     if missing == [f"{HEAD}.weight"]:
         raise StartupError(
@@ -74,7 +74,7 @@ def check_fit(folder: Path, parameters: Parameters) -> None:
             absent += f", and holds {_first_of(unused_names)}, for which the model has no use"
         raise StartupError(f"{folder} lacks the tensor {absent}; {_ADVICE} and that no shard is missing.")
     for name, (_, each) in expected.items():
-        if fault := misfit(stored[name], each):
+        if fault := describe_mismatch(stored[name], each):
             raise StartupError(f"{stored[name].name} in {stored[name].file} {fault}.")
     if unused:
         raise StartupError(f"The model has no use for {_first_of(unused_names)} in {unused[0].file}; {_ADVICE}.")
@@ -88,10 +88,12 @@ def slot_tensors(name: str, slot: WeightSlot, reader: QuantMethod | None) -> dic
 
 
 def spare_tensors(name: str, reader: QuantMethod | None) -> list[str]:
+    """The names of the tensors that a checkpoint may hold for a quantized weight, and that are not loaded."""
     return [] if reader is None else [tensor_name(name, suffix) for suffix in reader.spare_suffixes]
 
 
-def misfit(tensor: StoredTensor, expected: Expected) -> str | None:
+def describe_mismatch(tensor: StoredTensor, expected: Expected) -> str | None:
+    """What is wrong with a stored tensor's dtype or shape, as the rest of a sentence; None if nothing is."""
     if tensor.dtype not in expected.dtypes:
         if expected.dtypes == PLAIN_DTYPES and not expected.suffix:
             return f"is {tensor.dtype}; Baton loads plain floats, and what config.json declares in {describe_formats()}"
@@ -101,7 +103,7 @@ def misfit(tensor: StoredTensor, expected: Expected) -> str | None:
     return None
 
 
-def owners(name: str) -> Iterator[str]:
+def name_and_modules(name: str) -> Iterator[str]:
     """The name itself, and each module that it lies in."""
     yield name
     yield from (name[: end + 1] for end, character in enumerate(name) if character == ".")
@@ -113,7 +115,7 @@ def _first_of(names: list[str]) -> str:
 
 @torch.inference_mode()
 def load_weights(parameters: Parameters, hasher: Hasher | None) -> None:
-    """Goes shard by shard, and touches only the regions that this rank holds or hashes."""
+    """Loads the weights shard by shard, and touches only the regions that this rank holds or hashes."""
     stored, slots = parameters.stored, parameters.slots
     wanted = sorted(slots, key=lambda name: (stored[name].file, stored[name].offset))
     total_bytes = sum(stored[name].size_bytes for name in wanted)
@@ -228,7 +230,7 @@ def fill_slot(name: str, slot: WeightSlot, stored: Weight, reader: QuantMethod |
 
 @torch.inference_mode()
 def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device) -> None:
-    """The noise depends only on a tensor's name and shape, so that workers of any topology hold the same model."""
+    """Fills in dummy weights. They depend only on a tensor's name and shape, and so not on the topology."""
     period = torch.rand(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     # Tiling is far quicker than drawing billions of numbers. With two periods, a window never wraps.
     unit, noises = (2 * period - 1).repeat(2).to(device), dict[int, Weight]()
@@ -255,7 +257,7 @@ def fill_dummy(slots: Mapping[str, WeightSlot], device: torch.device) -> None:
 
 
 def _tile(target: Tensor, noise: Tensor, start: int, row_size: int) -> None:
-    """`row_size` is that of the whole tensor, of whose rows the target may hold only some columns."""
+    """Fills `target` with repeating noise. `row_size` is the whole tensor's, of which it may have some columns."""
     if row_size > _NOISE_PERIOD:
         for number, row in enumerate(target):
             _tile(row, noise, start + number * row_size, row_size // len(row))
