@@ -78,7 +78,7 @@ class QuantMethod(ABC):
     config: QuantConfig | None = None
     quantizes: bool = False  # projections that are stored plain are quantized as they load
     kernels: Kernels | None = None  # None if no kernels run the format, so that weights are dequantized as they load
-    panel_rows: int = 0  # of the CPU's own kernels, if `kernels` are those
+    panel_rows: int = 0  # the rows that the C++ kernels pack together; 0 unless `kernels` are those
     others: tuple["QuantMethod", ...] = ()
 
     @property
@@ -141,7 +141,7 @@ class QuantMethod(ABC):
 
     @abstractmethod
     def dummy_noise(self, unit: Tensor, peak: float) -> Weight:
-        """The numbers `unit * peak`, for `unit` in [-1, 1], as one row of values under scales that broadcast."""
+        """Dummy weights: `unit * peak`, for `unit` in [-1, 1], as one row of values under scales that broadcast."""
 
     # Finish
 
@@ -181,7 +181,7 @@ class UnquantizedMethod(QuantMethod):
     """Plain weights, in the dtype of activations."""
 
     def for_stored(self, dtypes: Iterable[str]) -> QuantMethod:
-        """Quantized tensors that no config announces, as a trainer may send, have their format's default settings."""
+        """The method for quantized tensors that no config announces, as a trainer may send, with default settings."""
         found, configs = set(dtypes), on_load_configs().values()
         methods = (_method_of(config, False, self.kernels, self.panel_rows) for config in configs)
         return next((method for method in methods if method.stored_dtype in found), self)
@@ -208,7 +208,7 @@ class UnquantizedMethod(QuantMethod):
         return unit * peak
 
     def finish_loading(self, layer: Linear, is_shared: bool) -> None:
-        """The plain form of a packed weight is freed, but the views of it stay."""
+        """Packs the weight for oneDNN. The storage of the plain form is freed, but the views of it stay."""
         layer.pack()
         if layer.packed is not None and not is_shared:
             layer.weight.untyped_storage().resize_(0)

@@ -17,7 +17,7 @@ _PER_WORD = 8
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredMatrix:
     """The tensors of a 4-bit matrix, or of a stack of them, as a checkpoint has them."""
 
     values: Tensor
@@ -26,8 +26,8 @@ class Stored:
     factor: Tensor | None = None
     groups: Tensor | None = None
 
-    def __getitem__(self, index: int) -> "Stored":
-        matrix: Stored = map_tensors(self, lambda tensor: tensor[index])
+    def __getitem__(self, index: int) -> "StoredMatrix":
+        matrix: StoredMatrix = map_tensors(self, lambda tensor: tensor[index])
         return matrix
 
 
@@ -35,8 +35,8 @@ class FourBitMethod(WeightOnlyMethod):
     """A 4-bit format. It only reads checkpoints, since good rounding to so few bits needs calibration."""
 
     @abstractmethod
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
-        """Some rows of a stored matrix. They may stay on the host, if they need no work that `device` does faster."""
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
+        """Converts some rows of a stored matrix to the kernels' layout, on `device` if that is faster than the host."""
 
     def load_weight(
         self, target: Weight, source: Weight, rows: range, columns: range | None, device: torch.device
@@ -90,10 +90,10 @@ class Nvfp4Method(FourBitMethod):
     def stored_dtypes(self, suffix: str) -> Collection[str]:
         return ("F8_E4M3",) if suffix == "_scale" else super().stored_dtypes(suffix)
 
-    def assemble(self, tensors: Mapping[str, Tensor]) -> Stored:
-        return Stored(tensors[""], tensors["_scale"], factor=tensors[self.settings["suffix"]])
+    def assemble(self, tensors: Mapping[str, Tensor]) -> StoredMatrix:
+        return StoredMatrix(tensors[""], tensors["_scale"], factor=tensors[self.settings["suffix"]])
 
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
         assert stored.factor is not None
         values, factor = stored.values[rows], stored.factor.float() ** (-1 if self.settings["divides"] else 1)
         return self._quantized(values, stored.scales[rows], factors=factor.expand(len(values), 1))
@@ -115,11 +115,11 @@ class Mxfp4Method(FourBitMethod):
     def stored_dtypes(self, suffix: str) -> Collection[str]:
         return ("U8", "F8_E8M0") if suffix else ("U8", "I8")
 
-    def assemble(self, tensors: Mapping[str, Tensor]) -> Stored:
+    def assemble(self, tensors: Mapping[str, Tensor]) -> StoredMatrix:
         values, scales = (tensors[suffix].view(torch.uint8) for suffix in ("", self.settings["suffix"]))
-        return Stored(values.flatten(scales.dim() - 1), scales)
+        return StoredMatrix(values.flatten(scales.dim() - 1), scales)
 
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
         return self._quantized(stored.values[rows], stored.scales[rows])
 
 
@@ -143,10 +143,10 @@ class CompressedInt4Method(_Int4Method):
         shapes |= {"_zero_point": (*stack, cdiv(rows, _PER_WORD), groups)} if self.settings["has_zeros"] else {}
         return shapes | ({"_g_idx": (*stack, columns)} if self.settings["has_groups"] else {})
 
-    def assemble(self, tensors: Mapping[str, Tensor]) -> Stored:
-        return Stored(tensors[""], tensors["_scale"], tensors.get("_zero_point"), groups=tensors.get("_g_idx"))
+    def assemble(self, tensors: Mapping[str, Tensor]) -> StoredMatrix:
+        return StoredMatrix(tensors[""], tensors["_scale"], tensors.get("_zero_point"), groups=tensors.get("_g_idx"))
 
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
         zeros = None if stored.zeros is None else nibbles(stored.zeros.T).T[rows]
         groups = None if stored.groups is None else stored.groups[None]
         return self._quantized(stored.values[rows].view(torch.uint8), stored.scales[rows], zeros=zeros, groups=groups)
@@ -162,10 +162,10 @@ class AwqMethod(_Int4Method):
         words, groups = cdiv(rows, _PER_WORD), self._count_groups(columns)
         return {"": (*stack, columns, words), ".scales": (*stack, groups, rows), ".qzeros": (*stack, groups, words)}
 
-    def assemble(self, tensors: Mapping[str, Tensor]) -> Stored:
-        return Stored(tensors[""], tensors[".scales"], tensors[".qzeros"])
+    def assemble(self, tensors: Mapping[str, Tensor]) -> StoredMatrix:
+        return StoredMatrix(tensors[""], tensors[".scales"], tensors[".qzeros"])
 
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
         def unpacked(packed: Tensor) -> Tensor:
             words = packed[:, rows.start // _PER_WORD : cdiv(rows.stop, _PER_WORD)].to(device)
             in_order = torch.unflatten(nibbles(words), 1, (-1, 2, 4)).transpose(2, 3).flatten(1)
@@ -189,10 +189,10 @@ class GptqMethod(_Int4Method):
         shapes[".qzeros"] = *stack, groups, cdiv(rows, _PER_WORD)
         return shapes | ({".g_idx": (*stack, columns)} if self.settings["stores_groups"] else {})
 
-    def assemble(self, tensors: Mapping[str, Tensor]) -> Stored:
-        return Stored(tensors[""], tensors[".scales"], tensors[".qzeros"], groups=tensors.get(".g_idx"))
+    def assemble(self, tensors: Mapping[str, Tensor]) -> StoredMatrix:
+        return StoredMatrix(tensors[""], tensors[".scales"], tensors[".qzeros"], groups=tensors.get(".g_idx"))
 
-    def decode(self, stored: Stored, rows: slice, device: torch.device) -> Quantized:
+    def decode(self, stored: StoredMatrix, rows: slice, device: torch.device) -> Quantized:
         assert stored.zeros is not None
         # The one was taken from the whole word, so a zero point of 0 has borrowed from its neighbour.
         zeros = nibbles(stored.zeros.to(device) + 0x11111111 * self.settings["is_v1"])[:, rows].T

@@ -47,7 +47,7 @@ class BlockFp8Method(WeightOnlyMethod):
         return self.kernels is not None and not self.panel_rows and not self.others and self.block[1] == _KERNEL_BLOCK
 
     def create_weight(self, spec: WeightSpec) -> Weight:
-        """The blocks are made small enough that each lies within one block of a stored tensor."""
+        """Allocates a stack whose blocks are small enough that each lies within one block of a stored tensor."""
         if self.panel_rows:
             return super().create_weight(spec)
         down = math.gcd(_KERNEL_BLOCK, self.block[0], *spec.row_cuts)
@@ -90,13 +90,11 @@ class BlockFp8Method(WeightOnlyMethod):
         columns: range | None,
         device: torch.device,
     ) -> None:
-        """Works on the whole blocks around the region, so that scales do not depend on how a model is split."""
+        """Loads a region from the whole blocks around it, so that scales do not depend on how a model is split."""
         if isinstance(target, Quantized) and target.code != self.code:
             raise StartupError("it has another scheme than the weight that it would replace")
-        block, wanted = (
-            source.block if isinstance(source, Fp8) else self.block,
-            (rows, columns or range(source.shape[1])),
-        )
+        block = source.block if isinstance(source, Fp8) else self.block
+        wanted = rows, columns or range(source.shape[1])
         blocks = tuple(slice(w.start // size, cdiv(w.stop, size)) for w, size in zip(wanted, block, strict=True))
         around = tuple(slice(b.start * size, b.stop * size) for b, size in zip(blocks, block, strict=True))
         inside = tuple(slice(w.start - a.start, w.stop - a.start) for w, a in zip(wanted, around, strict=True))

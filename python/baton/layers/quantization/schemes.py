@@ -70,7 +70,7 @@ def _fp8_rows(suffix: str, by_channel: bool) -> QuantConfig:
 
 
 def _group_size(key: str, size: int) -> int | None:
-    """None for a whole row."""
+    """Checks a stated group size. -1 becomes None, which stands for a whole row."""
     if size != -1 and (size <= 0 or size % 8):
         raise Unsupported(f"the {key} {size}, which is no multiple of 8")
     return None if size == -1 else size
@@ -170,12 +170,12 @@ def read_compressed_tensors(stated: Stated) -> list[QuantConfig]:
 
 
 def _breadth(targets: list[str]) -> tuple[bool, bool]:
-    """A name wins over a pattern, and that over a class."""
+    """The sort key of a config group: one that names modules wins over a pattern, and that over a class."""
     return "Linear" in targets, any(target.startswith("re:") for target in targets)
 
 
 def _nvfp4(suffix: str, divides: bool, is_w4a4: bool) -> QuantConfig:
-    """`is_w4a4` must hold for all of a checkpoint's NVFP4, since the loader cannot tell W4A4 and W4A16 apart."""
+    """An NVFP4 scheme. `is_w4a4` must hold for all of them, since the loader cannot tell W4A4 and W4A16 apart."""
     return _scheme(_FOUR_BIT + "Nvfp4Method", suffix=suffix, divides=divides, takes_fp4_tokens=is_w4a4)
 
 

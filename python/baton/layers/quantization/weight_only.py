@@ -1,4 +1,4 @@
-"""What the formats share whose weights are held as `Quantized`: those of 4 bits everywhere, and FP8 on a CPU."""
+"""The base of the weight-only formats, which are held as `Quantized`: 4 bits everywhere, and FP8 on a CPU."""
 
 import math
 from dataclasses import replace
@@ -37,7 +37,7 @@ class WeightOnlyMethod(QuantMethod):
         return super().holds(spec) and (not self.panel_rows or self._own_group_size(spec) >= _MIN_GROUP)
 
     def create_weight(self, spec: WeightSpec) -> Weight:
-        """The groups are made small enough that each lies within one group of a stored tensor."""
+        """Allocates a stack whose groups are small enough that each lies within one group of a stored tensor."""
         (matrices, rows, columns), size = spec.shape, self._own_group_size(spec)
         if size < _MIN_GROUP:
             raise StartupError(
@@ -52,12 +52,16 @@ class WeightOnlyMethod(QuantMethod):
         if self.settings.get("has_groups"):  # any column may be in any group, so a rank needs all their scales
             groups = empty(torch.int32, rows // math.gcd(rows, *spec.row_cuts), columns)
             count = cdiv(spec.stored_columns, self.group_size or spec.stored_columns)
-        zeros = empty(self._zero_dtype, rows, count) if self.settings.get("has_zeros", self.has_zeros) else None
+        zeros = empty(self._zero_dtype, rows, count) if self._holds_zeros else None
         return Quantized(
-            empty(torch.uint8, rows, columns if self.code == "e4m3" else columns // 2),
-            empty(self._scale_dtype(spec.stored_dtype), rows, count),
-            *(zeros, empty(torch.float32, rows, 1) if self.has_factors else None, groups),
-            *(self.code, size, self.panel_rows),
+            values=empty(torch.uint8, rows, columns if self.code == "e4m3" else columns // 2),
+            scales=empty(self._scale_dtype(spec.stored_dtype), rows, count),
+            zeros=zeros,
+            factors=empty(torch.float32, rows, 1) if self.has_factors else None,
+            groups=groups,
+            code=self.code,
+            group_size=size,
+            panel_rows=self.panel_rows,
             takes_fp4_tokens=self.settings.get("takes_fp4_tokens", False),
         )
 
@@ -69,15 +73,17 @@ class WeightOnlyMethod(QuantMethod):
         return replace(matrix, **{name: rows(part) for name, part in matrix.tensors.items()})
 
     def dummy_noise(self, unit: Tensor, peak: float) -> Weight:
-        """Its scale is a power of two, which every type of scale holds exactly."""
+        """Dummy weights under a scale that is a power of two, which every type of scale holds exactly."""
         exponent = round(math.log2(peak / (8 if self.code == "int4" else 6)))
         dtype, one = self._scale_dtype(None), unit.new_ones((1, 1))
         return Quantized(
-            (127.5 * (unit[None] + 1)).to(torch.uint8),
-            (one * (127 + exponent if dtype == torch.uint8 else 2.0**exponent)).to(dtype),
-            INT4_ZERO * one if self.settings.get("has_zeros", self.has_zeros) else None,
-            *(one if self.has_factors else None, 0 * one if self.settings.get("has_groups") else None),
-            *(self.code, len(unit)),
+            values=(127.5 * (unit[None] + 1)).to(torch.uint8),
+            scales=(one * (127 + exponent if dtype == torch.uint8 else 2.0**exponent)).to(dtype),
+            zeros=INT4_ZERO * one if self._holds_zeros else None,
+            factors=one if self.has_factors else None,
+            groups=0 * one if self.settings.get("has_groups") else None,
+            code=self.code,
+            group_size=len(unit),
         )
 
     def check(self, name: str, weight: Weight) -> None:
@@ -97,6 +103,10 @@ class WeightOnlyMethod(QuantMethod):
         if self.scale_dtype is None:
             return stored or torch.float32
         return torch.bfloat16 if self.panel_rows else self.scale_dtype  # it holds both 8-bit types exactly
+
+    @property
+    def _holds_zeros(self) -> bool:
+        return bool(self.settings.get("has_zeros", self.has_zeros))
 
     @property
     def _zero_dtype(self) -> torch.dtype:
