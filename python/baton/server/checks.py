@@ -41,11 +41,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _MAX_BIAS = 1e6
 _DEFAULTS = SamplingParams()
-_IN_ORDER = {
-    **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
-    **dict.fromkeys(("top_logprobs", "chosen_logprobs", "score_from"), "Asking for logprobs"),
-    "grammar": "A schema, a grammar, a strict tool or a forced tool call",
-}
+_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 @contextmanager
@@ -84,6 +80,12 @@ def check_stop_strings(stop: Sequence[str], card: ModelCard) -> None:
 def need_tokenizer(card: ModelCard, what: str, param: str | None = None) -> None:
     if not card.has_tokenizer:
         message = f"{what} needs a tokenizer, but this server runs with --skip-tokenizer-init: it knows only token ids."
+        raise RequestError(message, param=param, code="unsupported_parameter")
+
+
+def need_autoregression(card: ModelCard, what: str, param: str) -> None:
+    if card.is_diffusion:
+        message = f"{what} has no meaning for a diffusion model, which does not write its tokens in order."
         raise RequestError(message, param=param, code="unsupported_parameter")
 
 
@@ -138,7 +140,7 @@ def check_submit(submit: Submit, card: ModelCard, allowed_peers: Sequence[str], 
     _within("The length of cache_salt", len(submit.cache_salt), 0, MAX_SALT_CHARACTERS, "cache_salt")
     _within("priority", submit.priority, -MAX_PRIORITY, MAX_PRIORITY, "priority")
     _check_ranges(submit.params)
-    _check_order(submit.params, card)
+    _check_for_diffusion(submit.params, card)
     prompt_tokens, new_tokens = len(submit.prompt), submit.params.max_new_tokens
     if submit.replies and len(submit.replies) != submit.n:
         raise RequestError("replies must have one for each of the n samples.", param="replies")
@@ -174,6 +176,7 @@ def check_source(source: Bootstrap, allowed_peers: Sequence[str]) -> None:
 
 def check_params(params: SamplingParams, card: ModelCard) -> None:
     _check_ranges(params)
+    _check_for_diffusion(params, card)
     check_bulk(params, card, end_tokens=0)
 
 
@@ -185,12 +188,17 @@ def _check_ranges(params: SamplingParams) -> None:
         raise RequestError("The least number of new tokens is above the most.", param="min_new_tokens")
 
 
-def _check_order(params: SamplingParams, card: ModelCard) -> None:
-    """Refuses what rests on each token being chosen after those before it, if the model does not work so."""
-    for name, what in _IN_ORDER.items() if card.is_diffusion else ():
+def _check_for_diffusion(params: SamplingParams, card: ModelCard) -> None:
+    """Refuses the sampling parameters that only an autoregressive model can honour."""
+    if not card.is_diffusion:
+        return
+    for name in _PENALTIES:
         if getattr(params, name) != getattr(_DEFAULTS, name):
-            why = "has no meaning for a diffusion model, which does not write its tokens in order"
-            raise RequestError(f"{what} {why}.", param=name, code="unsupported_parameter")
+            need_autoregression(card, name, name)
+    if params.top_logprobs is not None or params.chosen_logprobs or params.score_from is not None:
+        need_autoregression(card, "Asking for logprobs", "logprobs")
+    if params.grammar is not None:  # from the relay; a route has refused it already, by the client's own field
+        need_autoregression(card, "A grammar", "grammar")
 
 
 def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None:
@@ -206,7 +214,6 @@ def check_bulk(params: SamplingParams, card: ModelCard, end_tokens: int) -> None
             _within("A value of logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "logit_bias")
     if params.grammar is not None:
         need_tokenizer(card, "A grammar", "grammar")
-    _check_order(params, card)
 
 
 def _check_stop_tokens(params: SamplingParams, end_tokens: int) -> None:

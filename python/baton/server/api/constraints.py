@@ -11,7 +11,7 @@ from baton.core.messages import Grammar
 from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import Thinking
 from baton.server.api.parsing import Json, Schema, decode_object
-from baton.server.checks import need_tokenizer, prompt_at
+from baton.server.checks import need_autoregression, need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
 from baton.server.grammars.keywords import KEYWORDS, outline
 from baton.server.grammars.source import Calls, json_part, lark_part, regex_part, write_grammar
@@ -110,7 +110,12 @@ class ConstraintFields(Schema):
 async def checked_grammar(
     frontend: Frontend, thinking: Thinking, form: Form | None, calls: Calls | None = None
 ) -> Grammar | None:
-    if form is None and calls is None:
+    if form is not None:
+        need_autoregression(frontend.card, "Structured output", form.param)
+    elif calls is not None:
+        param = "tool_choice" if calls.is_required or calls.are_some_barred else "tools"
+        need_autoregression(frontend.card, "A strict tool, or a forced or restricted tool call,", param)
+    else:
         return None
 
     async def checked(calls: Calls | None) -> Grammar:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
@@ -117,11 +117,6 @@ class CountTokensRequest(TranslatedRequest):
     """The body of `/v1/messages/count_tokens`: the fields that decide the prompt."""
 
     foreign_fields = FOREIGN_TO_MESSAGES
-    own_names: ClassVar[dict[str, str]] = {
-        "messages": "messages",  # without an index, which would be that of the chat's
-        "stop": "stop_sequences",
-        "response_format": "output_config.format",
-    }
 
     messages: Objects[InputMessage] = Field(min_length=1)
     system: str | Objects[TextOrOther] = ""
@@ -130,6 +125,13 @@ class CountTokensRequest(TranslatedRequest):
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Json | None = None  # the older place of `output_config.format`
+
+    def field_names(self) -> dict[str, str]:
+        return {
+            "messages": "messages",  # without an index, which would be that of the chat's
+            "stop": "stop_sequences",
+            "response_format": "output_config.format" if self.output_config.format else "output_format",
+        }
 
     def as_chat(self) -> Json:
         messages = self._transcript().messages()

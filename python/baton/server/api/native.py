@@ -26,6 +26,7 @@ from baton.utils.tasks import paced
 
 _FIELD_NAMES = {
     "seed": "sampling_seed",
+    "logprobs": "return_logprob",
     "top_logprobs": "top_logprobs_num",
     "chosen_logprobs": "token_ids_logprob",
     "score_from": "logprob_start_len",

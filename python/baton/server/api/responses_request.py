@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
@@ -226,12 +226,6 @@ class ResponsesRequest(TranslatedRequest):
     """The body of `/v1/responses` and of `/v1/responses/input_tokens`."""
 
     foreign_fields = FOREIGN_TO_RESPONSES
-    own_names: ClassVar[dict[str, str]] = {
-        "messages": "input",
-        "max_tokens": "max_output_tokens",
-        "response_format": "text.format",
-        "verbosity": "text.verbosity",
-    }
 
     input: str | Objects[AnyItem] = Field(default_factory=list)
     instructions: str | None = None
@@ -246,6 +240,14 @@ class ResponsesRequest(TranslatedRequest):
     include: Items[str] = Field(default_factory=list)
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = Field(default_factory=dict, fail_fast=True)
+
+    def field_names(self) -> dict[str, str]:
+        return {
+            "messages": "input",
+            "max_tokens": "max_output_tokens",
+            "response_format": "text.format",
+            "verbosity": "text.verbosity",
+        }
 
     def items(self) -> Iterator[Json | ItemReference]:
         """The input, in the form in which items are stored and replayed. Each has a few fields, whatever it was."""

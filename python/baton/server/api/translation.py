@@ -1,6 +1,7 @@
 """What the requests of `/v1/responses` and `/v1/messages` share: each is translated into the body of a chat."""
 
 import base64
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Annotated, Any, ClassVar, Self, Union
@@ -46,7 +47,6 @@ class TranslatedRequest(WholeNumbers):
     model_config = ConfigDict(extra="allow")
 
     foreign_fields: ClassVar[Mapping[str, Feature]]
-    own_names: ClassVar[Mapping[str, str]]  # of a chat's fields
 
     model: Any = None
     stream: bool = False
@@ -69,10 +69,14 @@ class TranslatedRequest(WholeNumbers):
         common = {name: getattr(self, name) for name in TranslatedRequest.model_fields}
         return (self.model_extra or {}) | {name: v for name, v in (common | translated).items() if v is not None}
 
+    @abstractmethod
+    def field_names(self) -> dict[str, str]:
+        """This route's names for a chat's fields."""
+
     def in_own_words(self) -> AbstractContextManager[None]:
         def own_name(param: str) -> str:
             field = param.partition("[")[0].partition(".")[0]
-            return self.own_names.get(field) or param.replace(".function", "")
+            return self.field_names().get(field) or param.replace(".function", "")
 
         return renaming(own_name)
 
