@@ -29,6 +29,7 @@ from baton.core.shared_params import BulkKey, bulk_key
 from baton.core.tokens import TokenIds
 from baton.engine.messages import Update
 from baton.server import checks
+from baton.server.backlog import Backlog
 from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
@@ -48,70 +49,9 @@ from baton.utils.peers import HostChecker
 from baton.utils.tasks import Pacer, call_in_turns, paced
 
 MAX_QUEUED = 65_536
-_RESERVED_S = 5.0
 DRAIN_PAUSE_LIMIT_S = 60  # a trainer's update ends sooner, and a trainer that has died never continues
 _DRAIN_POLL_S = 0.05
 _RECENT_STOP_TOKENS = 16  # so that the prompts of a batch go on sharing theirs
-
-
-@dataclass
-class _Reservation:
-    """The places in the queue that an admitted request holds until it starts."""
-
-    samples: int
-    expiry: asyncio.TimerHandle  # it holds the jobs, which keeps their id their own
-
-
-class Backlog:
-    """The count of samples that wait for their first output, which --max-queued-requests limits."""
-
-    def __init__(self, limit: int, group: FrontEndGroup) -> None:
-        self._counts, self._own = group.waiting, group.number
-        self._limit = limit
-        self._reserved: dict[int, _Reservation] = {}
-
-    @property
-    def samples(self) -> int:
-        """Those of all front ends."""
-        return sum(self._counts)
-
-    @property
-    def is_full(self) -> bool:
-        return self.samples >= self._limit
-
-    def check(self) -> None:
-        if self.is_full:
-            message = f"The queue is full: {self.samples} samples wait, and --max-queued-requests is {self._limit}."
-            raise RequestError(message, status=503, code="queue_full")
-
-    def reserve(self, jobs: Sequence[Job]) -> None:
-        """Counts a request from its check until it starts. If its client leaves in between, it never does."""
-        samples = min(sum(job.n for job in jobs), checks.MAX_SAMPLES)
-        expiry = asyncio.get_running_loop().call_later(_RESERVED_S, self.release, jobs, samples)
-        self._reserved[id(jobs)] = _Reservation(samples, expiry)
-        self._counts[self._own] += samples
-
-    def release(self, jobs: Sequence[Job], at_most: int) -> None:
-        if (reservation := self._reserved.get(id(jobs))) is None:
-            return
-        released = min(at_most, reservation.samples)
-        self._counts[self._own] -= released
-        reservation.samples -= released
-        if not reservation.samples:
-            self._reserved.pop(id(jobs)).expiry.cancel()
-
-    def watch(self, samples: Sequence[int], sink: Sink) -> Sink:
-        """Wraps a sink, so that each sample counts until its first output."""
-        waiting = set(samples)
-        self._counts[self._own] += len(waiting)
-
-        def counted(output: Output) -> None:
-            if output.sample in waiting:
-                waiting.remove(output.sample)
-                self._counts[self._own] -= 1
-            sink(output)
-
-        return counted
 
 
 class _AbortRequests(Struct, frozen=True):

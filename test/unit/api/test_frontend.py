@@ -315,7 +315,7 @@ def test_the_queue_counts_samples_from_their_check_to_their_first_output():
 
 
 def test_a_request_that_never_starts_gives_up_its_place(monkeypatch):
-    monkeypatch.setattr("baton.server.frontend._RESERVED_S", 0)
+    monkeypatch.setattr("baton.server.backlog._RESERVED_S", 0)
     frontend = Puppet(max_queued=1).frontend
 
     async def run():
