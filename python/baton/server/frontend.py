@@ -34,8 +34,8 @@ from baton.server.checks import prompt_at
 from baton.server.grammars.checker import COMPILE_LIMIT_S, GrammarChecker
 from baton.server.grammars.compiler import CompilerSetup
 from baton.server.group import FrontEndGroup
-from baton.server.observe.metrics import Origin, clipped
 from baton.server.observe.observer import Observer
+from baton.server.observe.record import Origin, clipped
 from baton.server.output_processor import OutputProcessor, OutputQueue
 from baton.server.text.encode import encode_text, without_excess
 from baton.server.text.files import TextFiles

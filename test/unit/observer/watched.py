@@ -21,8 +21,9 @@ from baton.core.messages import (
     Transfer,
 )
 from baton.engine.messages import Observations, Update
-from baton.server.observe.metrics import Metrics, Origin
+from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.observe.record import Origin
 from baton.utils.modes import Mode
 
 TRANSFER = Transfer(tokens=6, size_bytes=2**21, alloc_s=0.125, bootstrap_s=0.25, latency_s=0.5)

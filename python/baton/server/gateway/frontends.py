@@ -14,8 +14,9 @@ from baton.server.gateway.registry import WorkerRegistry, for_decode
 from baton.server.gateway.remote import RemoteWorker, UnusableWorker
 from baton.server.gateway.router import Router
 from baton.server.group import FrontEndGroup
-from baton.server.observe.metrics import Metrics, clipped
+from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
+from baton.server.observe.record import clipped
 from baton.server.relay import Greeting, TextFormat, digest
 from baton.server.text.defaults import with_parsers
 from baton.utils.errors import RequestError, StartupError

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from baton.core.messages import Bootstrap, Counters, Load, Period, Prefill, SamplingParams, Source, Submit, total
 from baton.engine.messages import Update
-from baton.server.observe.metrics import Origin, Record, clipped
+from baton.server.observe.record import Origin, RequestRecord, clipped
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def log_start(name: str, request: Submit | Prefill, origin: Origin) -> None:
     logger.info("Request %s began: %s", name, _joined(fields))
 
 
-def log_end(name: str, record: Record) -> None:
+def log_end(name: str, record: RequestRecord) -> None:
     fields = {
         "finish": record.outcome,
         "prompt_tokens": record.prompt_tokens,
@@ -51,7 +51,7 @@ def log_end(name: str, record: Record) -> None:
     logger.info("Request %s ended: %s", name, _joined(fields))
 
 
-def log_timeline(name: str, record: Record) -> None:
+def log_timeline(name: str, record: RequestRecord) -> None:
     parts = list(map(_period, record.timeline))
     if record.first_token_s is not None:
         parts.append(f"decode {_ms(record.first_token_s)}..{_ms(record.end_s)}")
@@ -60,7 +60,7 @@ def log_timeline(name: str, record: Record) -> None:
     logger.info("Request %s timeline in ms: %s%s", name, ", ".join([*parts, f"end {_ms(record.end_s)}"]), notes)
 
 
-def _workers(record: Record) -> str:
+def _workers(record: RequestRecord) -> str:
     """The URL of each worker in a gateway's timeline, with what it did."""
     activities: dict[str, dict[str, None]] = {}
     for period in record.timeline:

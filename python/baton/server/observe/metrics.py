@@ -1,4 +1,4 @@
-"""Prometheus metrics, and the record of each request from which they, its log lines and its trace are made.
+"""Prometheus metrics, and the meter that measures each request for them.
 
 Metrics that SGLang has keep its names and labels; Baton's own begin with `baton:`.
 """
@@ -6,7 +6,6 @@ Metrics that SGLang has keep its names and labels; Baton's own begin with `baton
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import product
 
 from msgspec import Struct
@@ -21,7 +20,6 @@ from baton.core.messages import (
     FinishReason,
     KernelChoice,
     Output,
-    Period,
     Prefill,
     PromptReport,
     Sink,
@@ -35,6 +33,7 @@ from baton.engine.messages import Observations, Update
 from baton.parallel.topology import Topology
 from baton.server.group import FrontEndGroup
 from baton.server.observe.rank_metrics import RankMetrics, rank_labels
+from baton.server.observe.record import RequestRecord
 from baton.server.observe.series import (
     Counted,
     Events,
@@ -50,7 +49,6 @@ from baton.server.observe.series import (
 from baton.server.types import Backend
 from baton.utils.modes import Mode
 
-_LONGEST_TEXT = 256
 _ONE_RANK = Topology()
 _RANK_LABELS = rank_labels(_ONE_RANK, 0)  # events are counted for the whole worker, under its first rank
 _COARSE = (1, 2, 5)
@@ -113,54 +111,10 @@ _TRANSFER_MEASURES: dict[str, Callable[[Transfer], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A request's rid, streaming and trace context. One from a gateway has only its rid."""
-
-    rid: str = ""
-    streamed: bool = True
-    traceparent: str | None = None
-
-
-@dataclass(slots=True)
-class Record:
-    """The sizes and times of one request, and none of its tokens. Times are in seconds since its arrival."""
-
-    prompt_tokens: int
-    samples: int
-    is_optimistic: bool
-    cached: dict[Source, int] = field(default_factory=dict)  # tokens by source
-    generated_tokens: int = 0
-    timeline: tuple[Period, ...] = ()
-    transfer: Transfer | None = None
-    first_token_s: float | None = None
-    end_s: float = 0.0
-    finishes: list[Finish] = field(default_factory=list)
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(self.cached.values())
-
-    @property
-    def outcome(self) -> str:
-        return ",".join(sorted({finish.reason for finish in self.finishes}))
-
-    @property
-    def error(self) -> str | None:
-        """The message of a failure, unless it is a grammar's, which may quote the request."""
-        errors = FinishReason.ERROR, FinishReason.NON_FINITE
-        return next((finish.message for finish in self.finishes if finish.reason in errors), None)
-
-
 class _TakeCounted(Struct, frozen=True):
     """Asks another front end for its counts, of the models that the first has metrics for."""
 
     models: list[str]
-
-
-def clipped(text: str) -> str:
-    """A client's or a peer's text, short and fit for UTF-8."""
-    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
 
 
 class Metrics:
@@ -179,8 +133,6 @@ class Metrics:
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
         self._collector = Merged([self._events, self._ranks])
         self._models = {model_name: self}
-        # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
-        self._is_prefill = mode is Mode.PREFILL
         self._counted = Counters()
         self._cached_tokens = {each: self.series("sglang:cached_tokens_total", cache_source=each) for each in Source}
         self._requests = {streamed: _RequestSeries(self._events, streamed) for streamed in (False, True)}
@@ -198,7 +150,7 @@ class Metrics:
             self._events.histogram("baton:prefetch_seconds", source=source)
 
     def switch_role(self, mode: Mode, counters: Sequence[Counters]) -> None:
-        self.mode, self._labels["engine_type"], self._is_prefill = mode, mode.value, mode is Mode.PREFILL
+        self.mode, self._labels["engine_type"] = mode, mode.value
         self._counted = total([Counters(), *counters])
         self._of_transfers = list(self._transfer_histograms())
 
@@ -238,7 +190,11 @@ class Metrics:
             self.series("baton:kernel_fallbacks", operation=operation).inc(len(choice.rejected))
 
     def meter(
-        self, request: Submit | Prefill, sink: Sink, streamed: bool, on_end: Sequence[Callable[[Record], None]] = ()
+        self,
+        request: Submit | Prefill,
+        sink: Sink,
+        streamed: bool,
+        on_end: Sequence[Callable[[RequestRecord], None]] = (),
     ) -> Sink:
         """A sink that measures what passes through it."""
         return _RequestMeter(self, self._requests[streamed], request, sink, on_end).observe
@@ -254,7 +210,8 @@ class Metrics:
 
     def observe_engine(self, update: Update) -> None:
         self._ranks.observe(update)
-        if self._is_prefill:
+        # An optimistic prefill ends with no report, so a prefill worker knows its prompts from the engine's updates.
+        if self.mode is Mode.PREFILL:
             old, new = self._counted, total(update.counters)
             self._counted, before = new, old.cached_by_source
             cached = {source: tokens - before[source] for source, tokens in new.cached_by_source.items()}
@@ -281,7 +238,7 @@ class Metrics:
                 histogram.observe(measure(transfer))
 
     def observe_report(self, prompt_tokens: int, report: PromptReport) -> None:
-        if not self._is_prefill:
+        if self.mode is not Mode.PREFILL:
             self._count_prompt(prompt_tokens, tokens_by_source(report.hits))
         self._queue_time.observe(report.queue_s)
         spent_s: dict[Activity, float] = defaultdict(float)
@@ -297,7 +254,7 @@ class Metrics:
         if self.mode.hands_off:
             for name, measure in _TRANSFER_MEASURES.items():
                 yield self._events.histogram(name, **_RANK_LABELS), measure
-        if self._is_prefill:
+        if self.mode is Mode.PREFILL:
             yield self._queue_time, lambda transfer: transfer.alloc_s
             yield self._stage("prefill_bootstrap"), lambda transfer: transfer.bootstrap_s
             yield self._stage("prefill_transfer_kv_cache"), lambda transfer: transfer.latency_s
@@ -335,7 +292,7 @@ class _RequestSeries:
         self._aborted = events.number("sglang:num_aborted_requests_total")
         self._failed = events.number("baton:failed_requests_total")
 
-    def count_end(self, record: Record) -> None:
+    def count_end(self, record: RequestRecord) -> None:
         self._ended.inc()
         self._prompt_tokens.inc(record.prompt_tokens)
         self._generated_tokens.inc(record.generated_tokens)
@@ -347,7 +304,7 @@ class _RequestSeries:
 
 
 class _RequestMeter:
-    """A sink that times one request's outputs on their way to another sink, and fills in its `Record`."""
+    """A sink that times one request's outputs on their way to another sink, and fills in its `RequestRecord`."""
 
     def __init__(
         self,
@@ -355,14 +312,14 @@ class _RequestMeter:
         series: _RequestSeries,
         request: Submit | Prefill,
         sink: Sink,
-        on_end: Sequence[Callable[[Record], None]],
+        on_end: Sequence[Callable[[RequestRecord], None]],
     ) -> None:
         self._series = series
         self._metrics = metrics
         self._throughput = metrics.throughput
         self._sink = sink
         self._on_end = on_end
-        self._record = Record(len(request.prompt), len(request.samples), isinstance(request, Prefill))
+        self._record = RequestRecord(len(request.prompt), len(request.samples), isinstance(request, Prefill))
         self._arrived_s = time.monotonic()
         self._has_report = False
         self._last_token_s: dict[int, float] = {}  # by sample
@@ -387,11 +344,8 @@ class _RequestMeter:
 
     def _begin(self, report: PromptReport, has_answer: bool) -> None:
         record, self._has_report = self._record, True
-        record.cached, record.timeline, record.transfer = (
-            tokens_by_source(report.hits),
-            report.timeline,
-            report.transfer,
-        )
+        record.cached = tokens_by_source(report.hits)
+        record.timeline, record.transfer = report.timeline, report.transfer
         self._metrics.observe_report(record.prompt_tokens, report)
         if has_answer:
             record.first_token_s = time.monotonic() - self._arrived_s

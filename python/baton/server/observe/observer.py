@@ -7,7 +7,8 @@ from functools import partial
 from baton.core.messages import Prefill, Sink, Submit
 from baton.engine.messages import Update
 from baton.server.observe.logs import StatusLog, log_end, log_start, log_timeline, request_name
-from baton.server.observe.metrics import Metrics, Origin, Record
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.record import Origin, RequestRecord
 from baton.utils.errors import StartupError
 from baton.utils.logs import LogArgs
 
@@ -45,7 +46,7 @@ class Observer:
                 raise StartupError(message) from None
 
     def watch(self, request: Submit | Prefill, origin: Origin, sink: Sink) -> Sink:
-        on_end: list[Callable[[Record], None]] = []
+        on_end: list[Callable[[RequestRecord], None]] = []
         if self._options.log_requests:
             log_start(name := request_name(request, origin), request, origin)
             on_end.append(partial(log_end, name))

@@ -19,7 +19,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.core.messages import Activity
-from baton.server.observe.metrics import Metrics, Origin, Record, clipped
+from baton.server.observe.metrics import Metrics
+from baton.server.observe.record import Origin, RequestRecord, clipped
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 from baton.utils.version import __version__
@@ -39,7 +40,7 @@ class _Ended(NamedTuple):
 
     rid: str
     traceparent: str
-    record: Record
+    record: RequestRecord
     end_ns: int
 
     def at(self, seconds: float) -> int:
@@ -70,7 +71,7 @@ class Tracer:
         self._thread = threading.Thread(target=self._run, name="baton-tracing", daemon=True)
         self._thread.start()
 
-    def send(self, origin: Origin, record: Record) -> None:
+    def send(self, origin: Origin, record: RequestRecord) -> None:
         ended = _Ended(clipped(origin.rid), clipped(origin.traceparent or ""), record, time.time_ns())
         try:
             self._queue.put_nowait(ended)
