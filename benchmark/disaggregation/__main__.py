@@ -19,7 +19,7 @@ import tempfile
 from pathlib import Path
 
 from baton.bench_serving.server import open_session
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from baton.models.loader.source import locate
 from baton.utils.errors import StartupError
 from benchmark.common.arguments import new_parser

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from baton.models.loader.source import locate
 from baton.utils.errors import StartupError
 from benchmark.common.arguments import new_parser

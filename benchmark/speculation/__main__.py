@@ -15,7 +15,7 @@ from pathlib import Path
 
 import aiohttp
 
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from baton.models.loader.source import locate, locate_draft
 from baton.utils.errors import StartupError
 from benchmark.common.arguments import new_parser

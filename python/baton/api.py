@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 from threading import Thread
 from typing import Any, Self, TypeVar
 
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.server import info
 from baton.server.api import admin, offline
 from baton.server.api.parsing import parse

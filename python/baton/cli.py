@@ -8,7 +8,8 @@ from pathlib import Path
 
 from baton import launch_server
 from baton.cluster.options import ROLE_FLAGS, Role, UpArgs, read_layout
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.utils.auth import ADMIN_KEY_VARIABLE, KEY_VARIABLE, take_keys, warn_if_exposed
 from baton.utils.cors import read_origins
 from baton.utils.flags import Parser, Settings

@@ -5,7 +5,8 @@ import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
 
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.parsers.auto import check_parsers
 from baton.utils.errors import StartupError
 from baton.utils.flags import Settings, json_object

@@ -10,7 +10,7 @@ from unittest import mock
 
 from baton import launch_router
 from baton.cli import read_command
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from baton.launch_server import ServeParser
 from support.stages import require
 

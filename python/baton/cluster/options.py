@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.core.config import Targets
 from baton.utils.errors import ErrorCollector, StartupError
-from baton.utils.flags import Settings, check_fields, flag
+from baton.utils.flags import Settings, check_fields, flag, flag_name
 from baton.utils.modes import Mode
 
 ROLE_FLAGS = ("--prefill-flags", "--decode-flags")
@@ -86,7 +87,7 @@ def read_layout(options: Settings, parser: WorkerParser, shared: Settings) -> La
     up = UpArgs(**given)
 
     def refuse(names: str, reason: str) -> None:
-        if found := [_spelt(name) for name in names.split() if name in given]:
+        if found := [flag_name(name) for name in names.split() if name in given]:
             raise StartupError(f"Leave out {' and '.join(found)}: {reason}.")
 
     if shared.get("is_embedding"):
@@ -114,10 +115,6 @@ def _read_role(mode: Mode, text: str, parser: WorkerParser, shared: Settings) ->
         inherited = parser.read_partial([]).items()  # `shared` has these, unless a flag has overridden them
         own = {name: value for name, value in parser.read_partial(words).items() if (name, value) not in inherited}
         for reason, names in _SHARED.items():
-            if found := [_spelt(name) for name in names if name in own]:
+            if found := [flag_name(name) for name in names if name in own]:
                 raise StartupError(f"one role cannot have its own {' or '.join(found)}, since {reason}.")
         return Role.of(parser, shared | own)
-
-
-def _spelt(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,14 +1,11 @@
-"""A worker's flags, their validation, and the parser that reads them."""
+"""A worker's flags and their validation. `worker_parser.py` reads them."""
 
-import os
-from argparse import SUPPRESS
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from ipaddress import ip_network
 from typing import Any
 
-from baton.config import sglang_compat
 from baton.config.diffusion import ALGORITHMS, LowConfidence, read_algorithm
 from baton.config.hisparse import read_hisparse
 from baton.config.kv_events import KVEventsConfig, read_kv_events_config
@@ -18,15 +15,16 @@ from baton.disaggregation.transports.catalog import BACKENDS
 from baton.layers.quantization.formats import QUANT_FORMATS
 from baton.parallel.topology import Topology
 from baton.parsers.auto import REASONING_CHOICES, TOOL_CALL_CHOICES
-from baton.utils.auth import Keys, inherited_collector, peer_secret, read_keys
-from baton.utils.cors import add_routers_spelling, read_origins
+from baton.utils.auth import Keys, peer_secret, read_keys
+from baton.utils.cors import read_origins
 from baton.utils.errors import ErrorCollector, StartupError, StartupErrors
-from baton.utils.flags import Parser, Settings, check_fields, flag, json_object, public_values, read_flag_file
+from baton.utils.flags import check_fields, flag, json_object, public_values
 from baton.utils.logs import LOGS, LogArgs
 from baton.utils.modes import Mode
 from baton.utils.net import bare_host, canonical_host
 
-_MODEL, _SERVING, _MEMORY, _DEVICE, _HANDOFF = "Model", "Serving", "Memory and scheduling", "Device", "Hand-off"
+MODEL_GROUP, SERVING_GROUP = "Model", "Serving"  # titles in the help, under which the parser adds flags too
+_MEMORY, _DEVICE, _HANDOFF = "Memory and scheduling", "Device", "Hand-off"
 _RANKS, _DRAFTS, _TIERS = "Parallelism", "Speculation", "Cache tiers"
 MAX_DRAFTS = 15
 _MAX_RUNNING = 16_384  # on one DP rank
@@ -36,81 +34,81 @@ _MAX_RUNNING = 16_384  # on one DP rank
 class ServerArgs(LogArgs, ResponseStoreArgs):
     """A worker's settings. Each field is a flag, under SGLang's name where it has one, and a keyword of `Engine`."""
 
-    model_path: str = flag(MISSING, _MODEL, aliases=("--model",))
+    model_path: str = flag(MISSING, MODEL_GROUP, aliases=("--model",))
     """the model: a Hugging Face repo id, or a local folder of safetensors"""
-    tokenizer_path: str | None = flag(None, _MODEL)
+    tokenizer_path: str | None = flag(None, MODEL_GROUP)
     """the tokenizer's repo id or folder, if it is not the model's"""
-    skip_tokenizer_init: bool = flag(False, _MODEL)
+    skip_tokenizer_init: bool = flag(False, MODEL_GROUP)
     """load no tokenizer; requests and replies then hold only token ids"""
-    revision: str | None = flag(None, _MODEL)
+    revision: str | None = flag(None, MODEL_GROUP)
     """the model's branch, tag or commit on Hugging Face"""
-    download_dir: str | None = flag(None, _MODEL)
+    download_dir: str | None = flag(None, MODEL_GROUP)
     """the folder for downloaded models, in place of the Hugging Face cache"""
-    load_format: str = flag("auto", _MODEL, choices=("auto", "safetensors", "dummy"))
+    load_format: str = flag("auto", MODEL_GROUP, choices=("auto", "safetensors", "dummy"))
     """how weights are loaded: auto and safetensors read the checkpoint; dummy makes random weights"""
-    dtype: str = flag("auto", _MODEL, choices=("auto", "bfloat16", "float16", "half", "float32", "float"))
+    dtype: str = flag("auto", MODEL_GROUP, choices=("auto", "bfloat16", "float16", "half", "float32", "float"))
     """data type of activations and the KV cache, and on a GPU of the weights; auto is float32 on a CPU, and the
     checkpoint's 16-bit type on a GPU"""
-    quantization: str | None = flag(None, _MODEL, choices=tuple(QUANT_FORMATS))
+    quantization: str | None = flag(None, MODEL_GROUP, choices=tuple(QUANT_FORMATS))
     """fp8 quantizes plain weights as they load; a quantized checkpoint needs no flag, and keeps its own format"""
-    kv_cache_dtype: str = flag("auto", _MODEL, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
+    kv_cache_dtype: str = flag("auto", MODEL_GROUP, choices=("auto", "fp8_e4m3", "bf16", "bfloat16"))
     """data type of the KV cache; auto follows --dtype"""
-    mamba_ssm_dtype: str = flag("float32", _MODEL, choices=("float32", "bfloat16"))
+    mamba_ssm_dtype: str = flag("float32", MODEL_GROUP, choices=("float32", "bfloat16"))
     """data type of the recurrent state of linear attention layers"""
-    is_embedding: bool = flag(False, _MODEL)
+    is_embedding: bool = flag(False, MODEL_GROUP)
     """serve embeddings instead of completions"""
-    context_length: int | None = flag(None, _MODEL, minimum=4)
+    context_length: int | None = flag(None, MODEL_GROUP, minimum=4)
     """maximum context length in tokens, to lower the model's own"""
-    json_model_override_args: str = flag("{}", _MODEL)
+    json_model_override_args: str = flag("{}", MODEL_GROUP)
     """a JSON object that overrides fields of the model's config.json"""
-    dllm_algorithm: str | None = flag(None, _MODEL, choices=tuple(ALGORITHMS))
+    dllm_algorithm: str | None = flag(None, MODEL_GROUP, choices=tuple(ALGORITHMS))
     """how a diffusion model fills in a block; lowconfidence if unset"""
-    dllm_algorithm_config: str | None = flag(None, _MODEL)
+    dllm_algorithm_config: str | None = flag(None, MODEL_GROUP)
     """a YAML file with that algorithm's thresholds, and the block size"""
 
-    host: str = flag("127.0.0.1", _SERVING)
+    host: str = flag("127.0.0.1", SERVING_GROUP)
     """the address to listen on, for HTTP and for hand-offs"""
-    port: int = flag(30000, _SERVING, minimum=1, maximum=65535)
+    port: int = flag(30000, SERVING_GROUP, minimum=1, maximum=65535)
     """the HTTP port"""
-    tokenizer_worker_num: int = flag(1, _SERVING, minimum=1, maximum=256)
+    tokenizer_worker_num: int = flag(1, SERVING_GROUP, minimum=1, maximum=256)
     """number of front-end processes, which share the HTTP port"""
-    served_model_name: str | None = flag(None, _SERVING)
+    served_model_name: str | None = flag(None, SERVING_GROUP)
     """the model's name in replies and metrics"""
-    api_key: str | None = flag(None, _SERVING, secret=True)
+    api_key: str | None = flag(None, SERVING_GROUP, secret=True)
     """the API key that clients need to generate and to read the server's state"""
-    admin_api_key: str | None = flag(None, _SERVING, secret=True)
+    admin_api_key: str | None = flag(None, SERVING_GROUP, secret=True)
     """the key for the routes that change the server, which --api-key does not open"""
-    allowed_origins: str | None = flag(None, _SERVING)
+    allowed_origins: str | None = flag(None, SERVING_GROUP)
     """origins allowed by CORS, or *; separated by commas, or as a JSON list"""
-    chat_template: str | None = flag(None, _SERVING)
+    chat_template: str | None = flag(None, SERVING_GROUP)
     """a chat template in place of the model's: a Jinja file, or a built-in one such as deepseek-v31-tools"""
-    default_chat_template_kwargs: str = flag("{}", _SERVING)
+    default_chat_template_kwargs: str = flag("{}", SERVING_GROUP)
     """a JSON object of variables for the chat template, which a request overrides; give it to prefill workers too"""
-    tool_call_parser: str | None = flag(None, _SERVING, choices=TOOL_CALL_CHOICES)
+    tool_call_parser: str | None = flag(None, SERVING_GROUP, choices=TOOL_CALL_CHOICES)
     """the parser for the model's tool calls; auto chooses it from the model and its chat template"""
-    reasoning_parser: str | None = flag(None, _SERVING, choices=REASONING_CHOICES)
+    reasoning_parser: str | None = flag(None, SERVING_GROUP, choices=REASONING_CHOICES)
     """the parser that separates the model's reasoning from its answer; auto chooses it in the same way"""
-    sampling_defaults: str = flag("model", _SERVING, choices=("model", "openai"))
+    sampling_defaults: str = flag("model", SERVING_GROUP, choices=("model", "openai"))
     """where a chat's default sampling parameters come from: the model's generation_config.json, or OpenAI's API"""
-    preferred_sampling_params: str = flag("{}", _SERVING)
+    preferred_sampling_params: str = flag("{}", SERVING_GROUP)
     """a JSON object of default sampling parameters, which override the model's"""
-    return_original_logprob: bool = flag(False, _SERVING)
+    return_original_logprob: bool = flag(False, SERVING_GROUP)
     """return logprobs from before temperature scaling"""
-    stream_interval: int = flag(1, _SERVING, minimum=1, maximum=4096)
+    stream_interval: int = flag(1, SERVING_GROUP, minimum=1, maximum=4096)
     """minimum number of tokens in each streamed event after the first"""
-    incremental_streaming_output: bool = flag(False, _SERVING, aliases=("--stream-output",))
+    incremental_streaming_output: bool = flag(False, SERVING_GROUP, aliases=("--stream-output",))
     """stream only the new output in each event of /generate, not all output so far"""
-    allow_auto_truncate: bool = flag(False, _SERVING)
+    allow_auto_truncate: bool = flag(False, SERVING_GROUP)
     """truncate a request that exceeds the context length, instead of refusing it"""
-    skip_server_warmup: bool = flag(False, _SERVING)
+    skip_server_warmup: bool = flag(False, SERVING_GROUP)
     """skip the warm-up, so that the first requests wait for kernels to load"""
-    weight_version: str = flag("default", _SERVING)
+    weight_version: str = flag("default", SERVING_GROUP)
     """a label for the weights; a hand-off needs the same version on both workers"""
-    enable_memory_saver: bool = flag(False, _SERVING)
+    enable_memory_saver: bool = flag(False, SERVING_GROUP)
     """only reported in /server_info, where slime checks it; releasing memory needs no flag"""
-    random_seed: int | None = flag(None, _SERVING)
+    random_seed: int | None = flag(None, SERVING_GROUP)
     """the random seed for requests that have no seed of their own"""
-    watchdog_timeout: float = flag(300.0, _SERVING, minimum=0.1)
+    watchdog_timeout: float = flag(300.0, SERVING_GROUP, minimum=0.1)
     """seconds that a step may be stuck before the worker exits"""
 
     mem_fraction_static: float | None = flag(None, _MEMORY, minimum=0.001, maximum=1)
@@ -478,51 +476,6 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
         if own := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise StartupError(f"--default-chat-template-kwargs cannot set {own[0]}, which each request decides.")
         return variables
-
-
-class WorkerParser(Parser):
-    """The parser of a worker's flags. The command line overrides `--config`, which overrides the environment."""
-
-    def __init__(self, prog: str = "python -m launch_server", **options: Any) -> None:
-        super().__init__(prog, **options)
-        self.add_fields(ServerArgs, sglang_compat.OTHER_VALUES)
-        self._group(_MODEL).add_argument(
-            "--config", metavar="FILE", default=SUPPRESS, help="a YAML file of flags; the command line overrides it"
-        )
-        add_routers_spelling(self, _SERVING)
-        sglang_compat.add_sglang_flags(self)
-
-    def read(self, argv: Sequence[str] | None) -> Settings:
-        with self.errors.collect():
-            settings = self.read_partial(argv)
-            if "model_path" not in settings:
-                self.error("--model-path is required")
-        return settings
-
-    def read_partial(self, argv: Sequence[str] | None) -> Settings:
-        """Like `read`, but no flag is required."""
-        with self.errors.collect():
-            given = self.parse_raw(argv)
-            in_file = self._parse_file(given.pop("config")) if "config" in given else {}
-            settings = self.to_settings({name: value for name, value in in_file.items() if name not in given} | given)
-            with self.errors.catch():
-                settings = sglang_compat.settings_from_environment(os.environ, settings) | settings
-            return inherited_collector() | settings
-
-    def _parse_file(self, path: str) -> Settings:
-        with self.errors.collect(f"--config {path}: "):
-            given = self.parse_raw(self.words(read_flag_file(path)))
-            if "config" in given:
-                raise StartupError("it cannot name another file.")
-        return given
-
-
-def from_keywords(flags: Mapping[str, Any]) -> ServerArgs:
-    """Reads `tensor_parallel_size=2` as the command line reads `--tensor-parallel-size 2`."""
-    parser = WorkerParser()
-    with parser.errors.collect():
-        settings = parser.read(parser.words(flags))
-    return ServerArgs(**settings)
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:

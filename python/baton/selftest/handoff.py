@@ -11,7 +11,8 @@ import aiohttp
 
 from baton.cluster.options import Layout, Role
 from baton.cluster.up import free_ports, start_cluster
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.models.config import read_config
 from baton.selftest.report import Row, Status
 from baton.server.serve import serving

@@ -1,4 +1,4 @@
-"""Flag parsing. A dataclass declares the flags, and `Parser` reads them from argv, keywords or a YAML file.
+"""Flag parsing. A dataclass declares the flags, and `Parser` reads them from argv or keywords.
 
 All mistakes in one command are reported together, in a `StartupError` of one line.
 """
@@ -19,7 +19,6 @@ from difflib import get_close_matches
 from functools import partial
 from inspect import get_annotations, getsource
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from baton.utils.errors import ErrorCollector, StartupError, StartupErrors
@@ -100,7 +99,7 @@ def check_fields(settings: Any) -> None:
 
 
 def _checked(field: Field[Any], value: Any) -> Settings:
-    spec, name, kind = field.metadata["flag"], _name(field), _kind(field)
+    spec, name, kind = field.metadata["flag"], flag_name(field.name), _kind(field)
     if value is None and type(None) in get_args(field.type):
         return {field.name: None}
     if not isinstance(value, (int, float) if kind is float else kind):
@@ -114,8 +113,9 @@ def _checked(field: Field[Any], value: Any) -> Settings:
     return {field.name: value}
 
 
-def _name(field: Field[Any]) -> str:
-    return "--" + field.name.replace("_", "-")
+def flag_name(keyword: str) -> str:
+    """Spells a field or a keyword as a flag: `tp_size` is `--tp-size`."""
+    return "--" + keyword.lstrip("-").replace("_", "-")
 
 
 def _kind(field: Field[Any]) -> Any:
@@ -177,7 +177,7 @@ class Parser(argparse.ArgumentParser):
                 options = {"type": kind, "metavar": _METAVARS[kind]}
             shown = "" if kind is bool or field.default in (None, MISSING) else f" (default: {field.default})"
             options |= {"default": argparse.SUPPRESS, "help": helps.get(field.name, "") + shown}
-            self._group(spec.group).add_argument(_name(field), *spec.aliases, **options)
+            self._group(spec.group).add_argument(flag_name(field.name), *spec.aliases, **options)
 
     def add_flag(self, group: str, usage: str, help: str, translation: Translation) -> None:
         """Adds a flag that is no field. `usage` is its names, and then N, X, N... or a word if it takes a value."""
@@ -256,7 +256,7 @@ class Parser(argparse.ArgumentParser):
 
     def words(self, keywords: Mapping[str, Any]) -> list[str]:
         """Converts keywords, spelt with dashes or underscores, to a command line. None leaves a flag out."""
-        named = {"--" + key.lstrip("-").replace("_", "-"): value for key, value in keywords.items()}
+        named = {flag_name(key): value for key, value in keywords.items()}
         known, words = self._option_string_actions.keys() - {"--help"}, []
         self._note_unknown([name for name in named if name not in known])
         for name, value in named.items():
@@ -368,7 +368,7 @@ def _refuse_others(name: str, reason: str, harmless: Sequence[str], value: str) 
 
 
 def _choose(field: Field[Any], others: OtherValues | None, value: str) -> Settings:
-    name, choices = _name(field), field.metadata["flag"].choices
+    name, choices = flag_name(field.name), field.metadata["flag"].choices
     if value in choices:
         return {field.name: value}
     if others is None or value not in others.instead:
@@ -385,34 +385,3 @@ def _text(name: str, value: Any) -> str:
         return json.dumps(dict(value))
     except (TypeError, ValueError) as error:
         raise StartupError(f"{name} cannot be written as JSON: {error}.") from None
-
-
-def read_flag_file(path: str) -> dict[str, Any]:
-    """Reads the YAML file of `--config` as keywords."""
-    import yaml  # here, so that no other start waits for it
-
-    try:
-        content = Path(path).expanduser().read_bytes()  # from bytes, PyYAML heeds a byte-order mark
-        values = yaml.safe_load(content)
-        as_written = yaml.load(content, yaml.BaseLoader)
-    except OSError as error:
-        raise StartupError(f"it cannot be read ({error.strerror}).") from None
-    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
-        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        raise StartupError(f"{where} is not valid YAML ({error.problem}).") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise StartupError("it is not YAML in UTF-8.") from None
-    if values is None:
-        return {}
-    if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
-        raise StartupError("it must map flags to values, like `tp-size: 2`.")
-    for name in values:
-        if name.endswith(("key", "secret")) and as_written.get(name) == "":  # which YAML would take for null
-            raise StartupError(f"{name} is set but empty, so it would guard nothing; give it a value, or leave it out.")
-    return {name: _as_written(value, as_written.get(name)) for name, value in values.items()}
-
-
-def _as_written(value: Any, as_written: Any) -> Any:
-    """Keeps a number as text, since YAML would read the version 1.10 as 1.1 and the key 0123 as 83."""
-    is_text = isinstance(as_written, str) and value is not None and not isinstance(value, bool)
-    return as_written if is_text else value

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.parallel.topology import Topology
 from support.drafts import with_mtp
 from support.netns import private_network

@@ -9,7 +9,7 @@ import requests
 
 from baton import launch_router
 from baton.cli import read_command
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.core.messages import Output
 from baton.server.auth import listed_auth_level
 from baton.utils.auth import Keys, peer_secret, take_keys

@@ -14,7 +14,7 @@ import pytest
 import requests
 
 from baton.cli import read_command
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.disaggregation import bootstrap
 from baton.disaggregation.identity import Identity
 from baton.launch_router import read_command as read_router_command

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.server import info
 from baton.utils.flags import public_values
 from unit.api.test_dp_ranks import front_end

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from baton.check_env import PROBES, ibgda_support, rdma_ports, run_probes
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from support.servers import with_doubles
 
 NVIDIA_SMI = r"""#!/bin/sh

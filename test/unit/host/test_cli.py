@@ -7,7 +7,7 @@ import pytest
 from baton import launch_router
 from baton.cli import DEMO_MODEL, read_command
 from baton.cluster.options import Layout
-from baton.config.server_args import WorkerParser
+from baton.config.worker_parser import WorkerParser
 from baton.utils.auth import NO_KEYS, secret_environment
 from baton.utils.errors import StartupError
 from baton.utils.flags import public_values

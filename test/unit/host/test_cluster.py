@@ -10,7 +10,8 @@ from baton.cli import read_command
 from baton.cluster import up
 from baton.cluster.options import Role
 from baton.cluster.up import share_out, start_cluster
-from baton.config.server_args import ServerArgs, WorkerParser
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser
 from baton.utils.errors import StartupError
 
 

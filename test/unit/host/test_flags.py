@@ -14,7 +14,8 @@ import pytest
 from baton import cli, launch_router
 from baton.bench_serving.options import BenchOptions
 from baton.compare import CompareOptions
-from baton.config.server_args import ServerArgs, WorkerParser, from_keywords
+from baton.config.server_args import ServerArgs
+from baton.config.worker_parser import WorkerParser, from_keywords
 from baton.utils.errors import StartupError
 from baton.utils.flags import Parser
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from xxhash import xxh3_128_digest
 
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.core.kv_cache.hashes import page_hashes, root_hash
 from baton.core.messages import Weights
 from baton.core.tokens import packed

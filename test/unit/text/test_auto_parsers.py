@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from baton.config.server_args import from_keywords
+from baton.config.worker_parser import from_keywords
 from baton.parsers.auto import choose_parsers
 from baton.server import local
 from baton.server.text import defaults
