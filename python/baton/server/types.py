@@ -1,7 +1,6 @@
 """The front end's own types: the model card, a tokenized request, a piece of its reply, and the back end interface."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -22,9 +21,6 @@ from baton.core.messages import (
 from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import REASONING_PARSERS, THINK_TAGS, ReasoningFormat, Thinking
 from baton.utils.errors import RequestError
-
-# The header of the HTTP request that is being served.
-TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 
 class ModelCard(Struct, frozen=True):

@@ -24,13 +24,13 @@ from baton.core.shared_params import bulk_key
 from baton.core.tokens import packed
 from baton.server import checks, info
 from baton.server.api import chat, completions, embeddings, native, offline, tokens
+from baton.server.api.headers import TRACEPARENT
 from baton.server.api.sampling import read_preferred
 from baton.server.frontend import Frontend, FrontendOptions
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.output_processor import MAX_UNREAD, OutputProcessor
 from baton.server.text.files import NO_TEXT_FILES
-from baton.server.types import TRACEPARENT
 from baton.utils import tasks
 from baton.utils.errors import RequestError, StartupError
 from baton.utils.modes import Mode

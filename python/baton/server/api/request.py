@@ -12,14 +12,14 @@ from pydantic import AfterValidator, AliasChoices, Field, model_validator
 from baton.core.messages import Bootstrap
 from baton.core.tokens import TokenIds
 from baton.server.api.errors import renaming
+from baton.server.api.headers import TRACEPARENT, routed_rank
 from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, in_its_turn, parse, per_prompt
 from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
 from baton.server.frontend import Frontend
-from baton.server.observe.rank_header import routed_rank
 from baton.server.observe.request_id import REQUEST_ID, RequestId
-from baton.server.types import TRACEPARENT, Job, ModelCard
+from baton.server.types import Job, ModelCard
 from baton.utils.errors import RequestError
 from baton.utils.peers import peer_host
 from baton.utils.tasks import paced

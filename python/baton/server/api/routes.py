@@ -11,6 +11,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from baton.server.api import chat, completions, embeddings, messages, native, responses, tokens
 from baton.server.api.chat_request import ChatRequest
+from baton.server.api.headers import note_headers
 from baton.server.api.http import (
     RouteSpec,
     Unfinished,
@@ -30,7 +31,7 @@ from baton.server.api.unsupported import unsupported
 from baton.server.frontend import Frontend
 from baton.server.observe.logs import quoted
 from baton.server.response_store import ResponseService
-from baton.server.types import TRACEPARENT, FormatGone
+from baton.server.types import FormatGone
 from baton.utils.errors import RequestError
 from baton.utils.tasks import paced
 
@@ -132,7 +133,7 @@ def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Await
         return stream_response(_in_parts(encoded), _JSON)
 
     async def answer(request: Request) -> Response:
-        TRACEPARENT.set(request.headers.get("traceparent"))
+        note_headers(request.headers)
         return await unless_disconnected(request, respond(await read_json(request)))
 
     return answer

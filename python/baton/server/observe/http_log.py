@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.server.api.http import ErrorResponse
 from baton.server.observe.logs import quoted
 from baton.server.observe.metrics import Metrics
-from baton.server.observe.rank_header import note_rank_header
 from baton.server.observe.request_id import HEADER, REQUEST_ID, RequestId
 from baton.utils.logs import HTTP_LOGGER
 
@@ -37,7 +36,6 @@ class HttpLog:
         started_s, status = time.monotonic(), 500
         header = next((value for name, value in scope["headers"] if name == HEADER), b"")
         REQUEST_ID.set(request_id := RequestId(header.decode("latin-1").strip(" \t")))
-        note_rank_header(scope["headers"])
 
         def note_start(message: Message) -> Awaitable[None]:  # not a coroutine, which every token would pay for
             nonlocal status
