@@ -94,6 +94,12 @@ def longest_with_logprobs(n: int, top_logprobs: int) -> int:
     return MAX_LOGPROBS // (n * (1 + max(0, top_logprobs)))
 
 
+def longest_reply(card: ModelCard, prompt_tokens: int, n: int, top_logprobs: int | None) -> int:
+    """The `max_new_tokens` of a request that sets none. It is at least 1, so a full context is refused as too long."""
+    room = card.context_length - prompt_tokens
+    return max(1, room if top_logprobs is None else min(room, longest_with_logprobs(n, top_logprobs)))
+
+
 def count_logprobs(params: SamplingParams, prompt_tokens: int, new_tokens: int) -> int:
     """The number of logprobs that one sample returns, with their alternatives."""
     if params.top_logprobs is None:

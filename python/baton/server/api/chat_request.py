@@ -13,7 +13,7 @@ from baton.server.api.openai_base import OpenAIRequest
 from baton.server.api.parsing import Items, Json, Objects, Schema
 from baton.server.api.request import shorten_reply
 from baton.server.api.unsupported import FOREIGN_TO_CHAT, THINKING_BUDGET, unsupported
-from baton.server.checks import longest_with_logprobs, too_long
+from baton.server.checks import longest_reply, too_long
 from baton.server.frontend import Frontend
 from baton.server.grammars.source import Calls
 from baton.server.text.fitting import UnshownTools
@@ -179,20 +179,13 @@ class ChatRequest(OpenAIRequest, ChatFields):
             reasoning=frontend.card.reasoning,
         )
         grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
-        limit = self._default_limit(frontend.card.context_length - len(prompt))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        template = self.job_template(frontend.card, limit)
+        template = self.job_template(frontend.card, longest_reply(frontend.card, len(prompt), self.n, top_logprobs))
         template.markers = syntax.markers
         ends = [frontend.tokenizer.added_token(marker) for marker in syntax.stop_markers if not template.ignore_eos]
         stops = (*template.params.stop_token_ids, *(token for token in ends if token is not None))
         job = template.with_prompt(prompt, thinking, top_logprobs=top_logprobs, grammar=grammar, stop_token_ids=stops)
         return job, syntax
-
-    def _default_limit(self, room_left: int) -> int:
-        """The default `max_tokens`. It is at least 1, so a prompt that fills the context is refused as too long."""
-        if self.logprobs:
-            room_left = min(room_left, longest_with_logprobs(self.n, self.top_logprobs))
-        return max(1, room_left)
 
     def _thinking(self, frontend: Frontend, prompt: str, last_message: str) -> Thinking:
         if frontend.card.reasoning_parser is None:

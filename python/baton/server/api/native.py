@@ -17,7 +17,7 @@ from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_sou
 from baton.server.api.request import GenerationRequest, Prompts, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
-from baton.server.checks import longest_with_logprobs, need_tokenizer, prompt_at
+from baton.server.checks import longest_reply, need_tokenizer, prompt_at
 from baton.server.frontend import Frontend
 from baton.server.text.tokenizer import Tokenizer
 from baton.server.types import Delta, Job
@@ -111,9 +111,9 @@ class GenerateRequest(NativePrompts, GenerationRequest):
         templates: dict[tuple[int, int | None], Job] = {}  # by the identity of their sampling fields, and their limit
         jobs = []
         async for index, (prompt, sampling, grammar, wants_logprobs, top, start, chosen) in paced(enumerate(columns)):
-            limit = (
-                _room(frontend, prompt, sampling, top if wants_logprobs else None) if sampling.is_unlimited else None
-            )
+            limit = None
+            if sampling.is_unlimited:
+                limit = longest_reply(frontend.card, len(prompt), sampling.n, top if wants_logprobs else None)
             if (key := (id(sampling), limit)) not in templates:
                 templates[key] = sampling.job_template(frontend.card, limit)
             scoring: Json = {}
@@ -133,12 +133,6 @@ class GenerateRequest(NativePrompts, GenerationRequest):
             return [shared] * prompts
         own = [tuple(tokens) if isinstance(tokens, list) else () for tokens in self.token_ids_logprob]
         return per_prompt(own or (), prompts, "token_ids_logprob")
-
-
-def _room(frontend: Frontend, prompt: TokenIds, sampling: NativeSampling, top_logprobs: int | None) -> int:
-    """The longest allowed reply. It is at least 1, so a prompt that fills the context is refused as too long."""
-    room = frontend.card.context_length - len(prompt)
-    return max(1, room if top_logprobs is None else min(room, longest_with_logprobs(sampling.n, top_logprobs)))
 
 
 def _score_from(start: int | None, prompt: TokenIds) -> int | None:
