@@ -29,7 +29,7 @@ class Forwarded(Struct, frozen=True):
 
 
 class _Answer(Struct):
-    """The whole response to one."""
+    """The first front end's whole response to a forwarded request."""
 
     status: int = 500
     headers: Headers = []
@@ -49,7 +49,8 @@ def serve_in_first(group: FrontEndGroup, app: ASGIApp, routes: Iterable[BaseRout
 
     if group.is_first:
         group.handle(Forwarded, lambda request: _answer(app, request))
-    for route in routes if not group.is_first else ():
+        return
+    for route in routes:
         assert isinstance(route, Route)
         route.app = forward
 

@@ -115,8 +115,10 @@ class FrontEndGroup:
 
     async def gather_counts(self) -> None:
         """Adds what the others have counted to the first's metrics."""
+        if not self._links:
+            return
         answers = []
-        for request, kind, add in self._gathered if self._links else ():
+        for request, kind, add in self._gathered:
             for answer in self.ask_others(request(), kind):
                 answer.add_done_callback(partial(_call_with_result, add))
                 answers.append(answer)

@@ -85,18 +85,18 @@ class LoadReport(Struct, frozen=True):
     refusals: dict[int, Refusal]  # by the requests' ids
     load: Load
     takes_requests: bool
-    is_full: bool  # its queue is
-    is_frozen: bool  # its engine is; a step that is only slow is left to the watchdog
+    is_full: bool  # its queue has reached --max-queued-requests
+    is_frozen: bool  # its engine has stopped answering; a step that is only slow is left to the watchdog
     weights: Weights
     is_paused: bool
     cache_events: CacheEvents = {}  # the first report's tell all that is cached
     is_prefill: bool | None = None  # of a worker whose role can change
-    is_updating: bool = False  # its weights
+    is_updating: bool = False  # a weight update is in progress
     balancer: int = 0  # the id of the gateway that may change its role, if any claims that
 
 
 class Claim(Struct, frozen=True, tag=True):
-    """A gateway that balances roles says so every second."""
+    """A gateway's bid to be the one that switches a worker's role, which it repeats every second."""
 
     gateway: int
 
@@ -335,23 +335,30 @@ class _Relay:
         self._outputs.append(output)
         self._has_news.set()
 
+    def _take_report(self) -> LoadReport:
+        engine, frontend = self._engine, self._frontend
+        report = LoadReport(
+            outputs=self._outputs,
+            refusals=self._refusals,
+            load=engine.load,
+            takes_requests=frontend.is_healthy,
+            is_full=frontend.is_full,
+            is_frozen=engine.is_frozen,
+            weights=engine.weights,
+            is_paused=engine.is_paused,
+            cache_events=self._cache_events,
+            is_prefill=frontend.mode is Mode.PREFILL if self._can_switch else None,
+            is_updating=engine.is_updating,
+            balancer=self._claims.leader(time.monotonic()),
+        )
+        self._outputs, self._refusals, self._cache_events = [], {}, {}
+        return report
+
     async def _report(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # `run` sees the end of the connection too
             while True:
                 self._has_news.clear()
-                outputs, self._outputs = self._outputs, []
-                refusals, self._refusals = self._refusals, {}
-                engine, events, self._cache_events = self._engine, self._cache_events, {}
-                health = self._frontend.is_healthy, self._frontend.is_full, engine.is_frozen
-                is_prefill = self._frontend.mode is Mode.PREFILL if self._can_switch else None
-                report = LoadReport(outputs, refusals, engine.load, *health, engine.weights, engine.is_paused, events)
-                report = replace(
-                    report,
-                    is_prefill=is_prefill,
-                    is_updating=engine.is_updating,
-                    balancer=self._claims.leader(time.monotonic()),
-                )
-                await self._socket.send_bytes(encode(report))
+                await self._socket.send_bytes(encode(self._take_report()))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
                         await self._has_news.wait()

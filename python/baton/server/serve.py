@@ -51,7 +51,7 @@ class Service:
 
 
 class _Start(Struct, frozen=True):
-    """Is answered once a front end has started, with the reason if it cannot."""
+    """Asks another front end whether it has started. The answer is empty once it has, or else says why it cannot."""
 
 
 class _Listen(Struct, frozen=True):
@@ -166,18 +166,22 @@ async def serving(
     if front_ends > 1:
         listen(host, port, "--port").close()  # another server's shared port would let this one in
     async with _http_server(listen(host, port, "--port", is_shared=front_ends > 1), switch), starting as service:
-        group = service.frontend.group
-        # None listens before all have started, since a request to one may need an answer from each.
-        for phase in (_Start(), _Listen(host, port, switch.origins)) if group.failure is not None else ():
-            assert group.failure is not None
-            problems = asyncio.gather(*group.ask_others(phase, str))
-            waits: list[asyncio.Future[Any]] = [problems, group.failure]
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            if problem := group.failure.result() if group.failure.done() else max(problems.result()):
-                raise StartupError(problem)
+        await _start_other_front_ends(service.frontend.group, _Listen(host, port, switch.origins))
         switch.turn_to(service.app)
         shorten_gc_pauses(_YOUNG_OBJECTS)
         yield service
+
+
+async def _start_other_front_ends(group: FrontEndGroup, where: _Listen) -> None:
+    """Waits until all have started, and only then has them listen: a request to one may need an answer from each."""
+    if group.failure is None:  # there are no others
+        return
+    for phase in (_Start(), where):
+        problems = asyncio.gather(*group.ask_others(phase, str))
+        waits: list[asyncio.Future[Any]] = [problems, group.failure]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if problem := group.failure.result() if group.failure.done() else max(problems.result()):
+            raise StartupError(problem)
 
 
 @asynccontextmanager
