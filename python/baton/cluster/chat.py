@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import msgspec
 from msgspec import Struct
 
-from baton.cluster.client import MAX_REPLY_BYTES, Server, ends_when_unread, escaped
+from baton.cluster.client import MAX_REPLY_BYTES, Server, escaped, ignores_broken_pipe
 from baton.utils.errors import RequestError
 
 TIMEOUT_S = 60.0  # of silence; a stream that waits for its first token sends a newline each second
@@ -44,12 +44,12 @@ class _Chunk(Struct):
     error: _Error | None = None
 
 
-@ends_when_unread
+@ignores_broken_pipe
 def chat(url: str, system: str | None, fields: dict[str, Any]) -> int:
     """Answers each line of the input. The replies go to stdout, and all else to stderr. `fields` are the route's."""
     server, status = Server(url.rstrip("/").removesuffix("/v1"), TIMEOUT_S), 0  # as an SDK's base URL has it
     if server.get("/v1/models") is None:
-        raise server.stranger("it has no /v1/models")
+        raise server.wrong_server("it has no /v1/models")
     messages = opening = [{"role": "system", "content": system}] if system else []
     for line in _lines():
         if line.strip() == "/exit":
@@ -114,12 +114,12 @@ def _choices(server: Server, body: dict[str, Any]) -> Iterator[_Choice]:
             try:
                 chunk = msgspec.json.decode(data, type=_Chunk)
             except ValueError:
-                raise server.stranger(f"it answers {_ROUTE} with {response.status} and no chat") from None
+                raise server.wrong_server(f"it answers {_ROUTE} with {response.status} and no chat") from None
             if chunk.error is not None:
                 raise RequestError(chunk.error.message)
             yield from chunk.choices
 
 
 def _show(text: str, stream: TextIO) -> None:
-    """A model's text must not control the terminal."""
+    """Prints a model's text, with control characters escaped on a terminal."""
     print(text.translate(_CONTROLS) if stream.isatty() else text, end="", file=stream, flush=True)

@@ -43,7 +43,7 @@ class Server:
         if status == 503:
             raise StartupError(f"{self.url} answers 503, as a server does while it starts; see its log.")
         if status not in (200, 404):
-            raise self.stranger(f"it answers {route} with {status}")
+            raise self.wrong_server(f"it answers {route} with {status}")
         return body if status == 200 else None
 
     @contextmanager
@@ -67,13 +67,13 @@ class Server:
         except IncompleteRead:
             raise StartupError(f"{self.url} broke off its reply.") from None
         except HTTPException:
-            raise self.stranger("it does not speak HTTP") from None
+            raise self.wrong_server("it does not speak HTTP") from None
 
-    def stranger(self, evidence: str) -> StartupError:
+    def wrong_server(self, evidence: str) -> StartupError:
         return StartupError(f"{self.url} is not a gateway or a worker of this version of Baton: {evidence}.")
 
 
-def ends_when_unread(command: Callable[P, int]) -> Callable[P, int]:
+def ignores_broken_pipe(command: Callable[P, int]) -> Callable[P, int]:
     """Lets a command end quietly when its output is closed, as under `head`."""
 
     @wraps(command)
@@ -88,6 +88,6 @@ def ends_when_unread(command: Callable[P, int]) -> Callable[P, int]:
 
 
 def escaped(text: str) -> str:
-    """A server's text, cut short, and unable to begin a line or to control a terminal."""
+    """Truncates a server's text, and escapes what could begin a line or control a terminal."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:_LONGEST_TEXT])
     return shown + "..." * (len(text) > _LONGEST_TEXT)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.cluster.client import Server, ends_when_unread, escaped
+from baton.cluster.client import Server, escaped, ignores_broken_pipe
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
@@ -58,7 +58,7 @@ class _ServerInfo(Struct):
     status: str
 
 
-@ends_when_unread
+@ignores_broken_pipe
 def status(url: str, watch: bool) -> int:
     server = Server(url, TIMEOUT_S)
     while watch:
@@ -80,7 +80,7 @@ def _report(server: Server) -> str:
         if (info := server.get("/server_info")) and (metrics := server.get("/metrics")):
             worker = _lone_worker(server.url, msgspec.json.decode(info, type=_ServerInfo), metrics.decode())
             return describe(Fleet([worker], {})) + "\nThis is a worker, so the latencies are means since its start."
-    raise server.stranger("it answers neither /workers nor /server_info as they do")
+    raise server.wrong_server("it answers neither /workers nor /server_info as they do")
 
 
 def _lone_worker(url: str, info: _ServerInfo, metrics: str) -> Worker:

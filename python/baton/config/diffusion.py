@@ -20,7 +20,7 @@ class LowConfidence(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def editing(self) -> tuple[float, int, float]:
-        """As for `JointThreshold`: its threshold, its passes and its penalty."""
+        """The threshold, passes and penalty for replacing written tokens, which this algorithm never does."""
         return math.inf, 0, 0.0
 
     @property
@@ -45,7 +45,7 @@ ALGORITHMS = {kind.__name__.lower(): kind for kind in (LowConfidence, JointThres
 
 
 def read_algorithm(name: str | None, path: str | None) -> LowConfidence:
-    """Takes the values of the two flags."""
+    """Reads the algorithm from the values of `--dllm-algorithm` and `--dllm-algorithm-config`."""
     kind = ALGORITHMS[name] if name else LowConfidence
     if path is None:
         return kind()

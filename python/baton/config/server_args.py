@@ -370,7 +370,7 @@ class ServerArgs(LogArgs, ResponseStoreArgs):
 
     @property
     def draft_tail_tokens(self) -> int:
-        """With HiSparse, a prompt is slow to compute."""
+        """The prompt tokens that decode computes for its draft head. With HiSparse, that is slow and so off."""
         given = self.speculative_draft_tail_tokens
         return 128 * (not self.enable_hisparse) if given is None else given
 

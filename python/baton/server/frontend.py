@@ -158,8 +158,10 @@ class Frontend:
         return [self] if self._models is None else self._models.for_each_model()
 
     def switch_role(self, role: Mode, is_own_address: Callable[[str, int], Awaitable[bool]]) -> None:
-        """A router sends one body to both workers, and learns of a switch late. So the role no longer tells which of
-        the two this is: from now on, it is prefill for a request whose bootstrap fields name it."""
+        """Takes on another role. From now on, it is prefill for the requests whose bootstrap fields name it.
+
+        A router sends one body to both workers and learns of a switch late, so the role cannot tell which copy this is.
+        """
         self.mode, self._is_own_address = role, is_own_address
         self.metrics.switch_role(role, self.counters)
 

@@ -90,7 +90,7 @@ class FrontEndGroup:
         return [link.call(request, answer) for link in self._links]
 
     async def poll_others(self, request: Struct, answer: type[T]) -> list[T]:
-        """The answers of those that are not stalled."""
+        """Asks the other front ends, and returns the answers of those that are not stalled."""
         asked = self.ask_others(request, answer)
         return [each.result() for each in (await asyncio.wait(asked, timeout=_PATIENCE_S))[0]] if asked else []
 
@@ -187,7 +187,7 @@ class FrontEndGroup:
             beating.cancel()
 
     async def _stop(self, processes: Sequence[asyncio.subprocess.Process]) -> None:
-        """Each gives its open requests their errors once its channel closes."""
+        """Stops the other front ends. Each fails its open requests once its channel closes, or else is killed."""
         for link in self._links:
             link.connection.close()
         with suppress(TimeoutError):
@@ -203,7 +203,7 @@ def _call_with_result(take: Callable[[T], None], done: asyncio.Future[T]) -> Non
 
 
 async def _spawn(module: str, member: Member) -> asyncio.subprocess.Process:
-    """Its settings may hold keys, which other users could read on a command line."""
+    """Starts another front end. Its settings go by stdin, since other users could read keys on a command line."""
     descriptors = [each for each in (member.channel, member.counts, member.engine) if each is not None]
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", module, stdin=asyncio.subprocess.PIPE, start_new_session=True, pass_fds=descriptors

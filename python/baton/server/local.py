@@ -30,7 +30,7 @@ from baton.server.kv_events import open_publisher
 from baton.server.observe.metrics import Metrics
 from baton.server.observe.observer import Observer, ObserverOptions
 from baton.server.prefix_index import PrefixIndex
-from baton.server.roles import Roles, listen_for_bootstrap
+from baton.server.roles import RoleSwitcher, listen_for_bootstrap
 from baton.server.text.defaults import with_parsers, with_template
 from baton.server.text.files import NO_TEXT_FILES, TextFiles, read_text_files
 from baton.server.text.tokenizer import Tokenizer
@@ -55,7 +55,7 @@ class LocalWorker:
     settings: dict[str, Any]  # the flags as they took effect, without secrets
     peering: Peering = field(default_factory=Peering)
     index: PrefixIndex = field(default_factory=PrefixIndex)
-    roles: Roles | None = None
+    roles: RoleSwitcher | None = None
     storing: ResponseStoreArgs = field(default_factory=ResponseStoreArgs)
 
 
@@ -127,7 +127,7 @@ async def _attach(
     observer = Observer(metrics, ObserverOptions.of(args, args.decode_log_interval))
     frontend = Frontend(engine, card, settings.text, observer, _frontend_options(args, group))
     stack.callback(frontend.close)
-    roles, layout = Roles(args, frontend, engine, ready, stack), ready.identity.layouts[0]
+    roles, layout = RoleSwitcher(args, frontend, engine, ready, stack), ready.identity.layouts[0]
     cache = layout.page_size, layout.groups[0].window is not None, ready.manager_port or 0
     peering = Peering(*cache, roles.can_switch, ready.attention_tokens, ready.weights)
     flags = public_values(args) | ready.choices | {"kernels": to_builtins(ready.kernels)}

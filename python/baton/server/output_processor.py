@@ -22,7 +22,7 @@ _DELTAS_IN_A_TURN = 64
 _REPEATED_LOGPROBS_PER_TOKEN = 1024
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """An incremental detokenizer that holds back what may become a stop string.
 
     Its pieces join to what decoding the whole reply and then cutting it would give. A special token that is skipped
@@ -186,7 +186,7 @@ class OutputProcessor:
         self._job = job
         self._index = index
         self._queue = queue
-        self._stream = TextStream(
+        self._stream = IncrementalDetokenizer(
             tokenizer,
             job.prompt,
             stop=job.stop,

@@ -102,7 +102,7 @@ class ResponseStore:
         self._hold(stored.turn, -1)
 
     def _hold(self, last: Turn, change: int) -> None:
-        """A turn counts while it has a holder. One that went during a request comes back with that request's turn."""
+        """Changes the reference counts along a conversation. A turn's size counts while anything holds it."""
         for turn in last.and_earlier():
             turn.holders += change
             if turn.holders != max(0, change):
@@ -172,7 +172,7 @@ class ResponseService:
         return self._store.get(key)
 
     async def item(self, key: str, position: int) -> bytes:
-        """Empty if it is not stored."""
+        """The JSON of one item of a stored conversation, or nothing if it is not stored."""
         if not self._group.is_first:
             return await self._group.ask_first(GetItem(key, position), bytes)
         if (stored := await self.get(key)) and stored.turn.first <= position < stored.turn.end:

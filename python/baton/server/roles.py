@@ -34,7 +34,7 @@ def listen_for_bootstrap(args: ServerArgs) -> socket.socket:
 
 
 def _import_http_library() -> None:
-    """Workers that never have a bootstrap server are spared it."""
+    """Imports aiohttp late, so that workers without a bootstrap server never do."""
     importlib.import_module("baton.disaggregation.dialer")
 
 
@@ -45,7 +45,7 @@ class _RoleChanged(Struct, frozen=True):
     has_bootstrap: bool
 
 
-class Roles:
+class RoleSwitcher:
     """Switches a worker's role. In the first front end it also owns the bootstrap server."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Roles:
         frontend.group.handle(_RoleChanged, self._follow)
 
     async def serve_bootstrap(self, listener: socket.socket) -> None:
-        """It stays open after a switch to decode, for the hand-offs that are on their way."""
+        """Starts the bootstrap server. It stays open after a switch to decode, for the hand-offs in progress."""
         await asyncio.to_thread(_import_http_library)
         from baton.disaggregation.bootstrap import Listing, serve_bootstrap
 

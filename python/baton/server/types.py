@@ -66,7 +66,7 @@ class Peering(Struct, frozen=True):
     page_size: int = 16
     has_only_windows: bool = False
     manager_port: int = 0  # 0 if it takes no part in reads between workers
-    can_switch: bool = False  # its role
+    can_switch: bool = False  # it has --enable-pd-role-switch
     attention_tokens: float = 8192  # as in `SchedulerConfig`
     start_weights: Weights | None = None  # before any update
 
@@ -87,7 +87,7 @@ class Job(Struct):
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     markers: tuple[str, ...] = ()  # a parser needs these, so they are not skipped even if they are special tokens
-    thinking: Thinking = Thinking.OVER  # where the reply begins
+    thinking: Thinking = Thinking.OVER  # whether the reply begins inside a reasoning block
     reasoning: ReasoningFormat = THINK_TAGS
     cache_salt: str = ""
     bootstrap: Bootstrap | None = None

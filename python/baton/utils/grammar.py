@@ -39,7 +39,7 @@ def _added_tokens(tokenizer: dict[str, Any], vocab_size: int, last_end_token: in
 
 
 def new_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
-    """Never raises: a matcher whose grammar is invalid, or breaks a limit now or at a later token, `is_error()`."""
+    """Compiles a grammar into a matcher. It never raises: an invalid grammar or a broken limit sets `is_error()`."""
     from llguidance import LLMatcher
 
     return LLMatcher(vocabulary, source, log_level=0, limits=_limits())

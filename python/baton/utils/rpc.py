@@ -45,7 +45,7 @@ def encode_frame(content: object) -> bytes:
 
 
 def read_frame(stream: BinaryIO) -> bytes:
-    """Raises EOFError once the other end has gone."""
+    """Reads one length-prefixed frame. Raises EOFError once the other end has gone."""
     if len(header := stream.read(LENGTH.size)) == LENGTH.size:
         (size_bytes,) = LENGTH.unpack(header)
         if len(body := stream.read(size_bytes)) == size_bytes:
@@ -61,7 +61,7 @@ async def receive_frame(reader: asyncio.StreamReader, limit_bytes: int | None = 
 
 
 def send_frame(writer: asyncio.StreamWriter, content: object) -> None:
-    """Never blocks, whether the other end is busy, frozen or dead."""
+    """Sends one frame. It never blocks, whether the other end is busy, frozen or dead."""
     if not writer.is_closing():
         writer.write(encode_frame(content))
 

@@ -45,7 +45,7 @@ def test_the_gauge_is_exact_wherever_a_document_is_cut(monkeypatch):
         monkeypatch.setattr(parsing, "MAX_JSON_DEPTH", depth)
         monkeypatch.setattr(parsing, "MAX_JSON_PARTS", parts)
         with suppress(RequestError):
-            parsing.JsonGauge("It").feed(document)
+            parsing.JsonLimits("It").feed(document)
             return True
         return False
 

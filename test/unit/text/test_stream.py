@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from baton.server.output_processor import TextStream
+from baton.server.output_processor import IncrementalDetokenizer
 from baton.server.text.files import read_text_files
 from baton.server.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ def test_the_joined_stream_equals_decoding_whole_and_then_cutting(folder):
         text = tokenizer.decode(prompt + ids, skip_special_tokens=skip).removeprefix(before)
         starts = [rng.randrange(len(text)) for _ in range(rng.randrange(4)) if text]
         stops = [text[start : start + rng.randint(1, 6)] + rng.choice(["", "a", "?"]) for start in starts]
-        stream = TextStream(tokenizer, prompt, stop=stops, keep_stop=keep_stop, skip_special_tokens=skip)
+        stream = IncrementalDetokenizer(tokenizer, prompt, stop=stops, keep_stop=keep_stop, skip_special_tokens=skip)
         assert ("".join(pieces(stream, ids)), stream.matched) == cut(text, stops, keep_stop), f"seed {seed}"
         stopped += stream.matched is not None
     assert 500 < stopped < 2500
@@ -58,7 +58,7 @@ def test_the_joined_stream_equals_decoding_whole_and_then_cutting(folder):
     ],
 )
 def test_text_is_held_no_longer_than_it_must_be(tokenizer, text, stop, expected):
-    assert pieces(TextStream(tokenizer, stop=stop), tokenizer.encode(text)) == expected
+    assert pieces(IncrementalDetokenizer(tokenizer, stop=stop), tokenizer.encode(text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_text_is_held_no_longer_than_it_must_be(tokenizer, text, stop, expected)
     ],
 )
 def test_a_skipped_token_counts_for_a_stop_string_that_spells_it_out(tokenizer, stop, keep_stop, expected):
-    stream = TextStream(tokenizer, stop=[stop, "<|im_start|>never"], keep_stop=keep_stop)
+    stream = IncrementalDetokenizer(tokenizer, stop=[stop, "<|im_start|>never"], keep_stop=keep_stop)
     text = "".join(pieces(stream, tokenizer.encode("a.\n<|im_start|>user<|im_end|>b")))
     assert (text, stream.matched) == (("a.\nuserb", None) if expected is None else (expected, stop))
 
@@ -87,7 +87,7 @@ def test_stop_strings_with_a_special_token_cut_where_they_would_if_it_were_shown
         text, before, after = ("".join(rng.choices(["a", "b", special], k=rng.randrange(k))) for k in (12, 3, 3))
         stop, keep_stop = before + special + after, rng.random() < 0.5
         expected, matched = cut(text, [stop], keep_stop)
-        stream = TextStream(tokenizer, stop=[stop], keep_stop=keep_stop)
+        stream = IncrementalDetokenizer(tokenizer, stop=[stop], keep_stop=keep_stop)
         got = "".join(pieces(stream, tokenizer.encode(text)))
         assert (got, stream.matched) == (expected.replace(special, ""), matched), f"seed {seed}"
         stopped += matched is not None
@@ -96,7 +96,7 @@ def test_stop_strings_with_a_special_token_cut_where_they_would_if_it_were_shown
 
 def test_only_matches_that_end_while_stopping_is_allowed_count(tokenizer):
     a, b = tokenizer.encode("ab")
-    stream = TextStream(tokenizer, stop=["ab", "abba"])
+    stream = IncrementalDetokenizer(tokenizer, stop=["ab", "abba"])
     early = [stream.push(token, may_stop=False) for token in (a, b)]
     assert "".join([*early, stream.push(a, may_stop=False)]) == "ab"
     assert stream.matched is None
@@ -104,20 +104,20 @@ def test_only_matches_that_end_while_stopping_is_allowed_count(tokenizer):
 
 
 def test_a_match_that_was_passed_over_does_not_count_later(tokenizer):
-    stream = TextStream(tokenizer, stop=["ab", "abcd"])
+    stream = IncrementalDetokenizer(tokenizer, stop=["ab", "abcd"])
     early = [stream.push(token, may_stop=False) for token in tokenizer.encode("ab")]
     assert "".join(early + pieces(stream, tokenizer.encode("c"))) == "abc"
     assert stream.matched is None
 
 
 def test_the_prompt_is_neither_shown_nor_matched(tokenizer):
-    stream = TextStream(tokenizer, tokenizer.encode("a日")[:-1], stop=["ab"])
+    stream = IncrementalDetokenizer(tokenizer, tokenizer.encode("a日")[:-1], stop=["ab"])
     assert pieces(stream, tokenizer.encode("b")) == ["b", ""]
 
 
 def test_a_long_run_of_invalid_bytes_flows_at_once_and_quickly(tokenizer):
     continuation_byte = tokenizer.encode("日")[-1]
-    stream = TextStream(tokenizer, stop=["\ufffd\ufffd!", "end"])
+    stream = IncrementalDetokenizer(tokenizer, stop=["\ufffd\ufffd!", "end"])
     started = time.process_time()
     sent = [stream.push(continuation_byte) for _ in range(40_000)]
     assert time.process_time() - started < 2

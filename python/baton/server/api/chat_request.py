@@ -145,9 +145,9 @@ class ChatRequest(OpenAIRequest, ChatFields):
     async def admitted_jobs(
         self, frontend: Frontend, id_prefix: str, *, least_room: int | None = None
     ) -> tuple[list[Job], Syntax]:
-        """The one job, checked. If the context has `least_room` for the reply, a limit beyond it is no error."""
+        """Builds and admits the one job. If `least_room` tokens fit for the reply, a higher limit is lowered."""
         request_id = self.request_id(id_prefix)
-        with self.in_own_words():
+        with self.renaming_params():
             job, syntax = await self.job(frontend)
             if least_room is not None:
                 if len(job.prompt) > frontend.card.longest_prompt(least_room):
@@ -166,19 +166,19 @@ class ChatRequest(OpenAIRequest, ChatFields):
         adds_special_tokens = self.adds_special_tokens(frontend, text)
         prompt = await self.encode(frontend, self.input_ids or text, new_tokens, adds_special_tokens)
         thinking = self._thinking(frontend, text, self.messages[-1].text("messages"))
-        form = await self.form(frontend)
-        is_enforced = calls is not None and (form is not None or calls.need_grammar)
+        constraint = await self.constraint(frontend)
+        is_enforced = calls is not None and (constraint is not None or calls.need_grammar)
         syntax = Syntax(
             thinking,
             self.separate_reasoning,
             self.stream_reasoning,
             calls.format if calls else None,
             {callee.name: callee.parameters for callee in calls.callees} if calls else {},
-            is_enforced=is_enforced or form is not None,
-            is_json=form is not None and form.param not in ("regex", "ebnf"),  # those may spell calls out
+            is_enforced=is_enforced or constraint is not None,
+            is_json=constraint is not None and constraint.param not in ("regex", "ebnf"),  # those may spell calls out
             reasoning=frontend.card.reasoning,
         )
-        grammar = await checked_grammar(frontend, thinking, form, calls if is_enforced else None)
+        grammar = await checked_grammar(frontend, thinking, constraint, calls if is_enforced else None)
         top_logprobs = self.top_logprobs if self.logprobs else None
         template = self.job_template(frontend.card, longest_reply(frontend.card, len(prompt), self.n, top_logprobs))
         template.markers = syntax.markers

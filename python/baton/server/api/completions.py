@@ -132,7 +132,7 @@ class CompletionReply(OpenAIReply):
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await CompletionRequest.read(frontend, body)
     request_id = request.request_id("cmpl-")
-    with request.in_own_words():
+    with request.renaming_params():
         jobs = await request.jobs(frontend)
         lengths = [len(job.prompt) for job in jobs]  # before --allow-auto-truncate cuts them
         await request.admit(frontend, request_id, jobs)

@@ -23,7 +23,7 @@ _SCHEMA_KEYS = ("schema", "schema_", "json_schema", "parameters", "input_schema"
 _ANY_VALUE: Json = {"allOf": [True]}
 
 
-class Form(NamedTuple):
+class Constraint(NamedTuple):
     """The constraint on an answer, as one part of an llguidance grammar."""
 
     param: str  # the field that asked for it
@@ -83,35 +83,35 @@ class ConstraintFields(Schema):
     regex: str = ""
     ebnf: str = ""
 
-    def constraints(self) -> dict[str, str | Json]:
+    def constraint_fields(self) -> dict[str, str | Json]:
         given = {"json_schema": self.json_schema, "regex": self.regex, "ebnf": self.ebnf}
         return {param: value for param, value in given.items() if value != ""}
 
-    async def form(self, frontend: Frontend) -> Form | None:
-        if not (given := self.constraints()):
+    async def constraint(self, frontend: Frontend) -> Constraint | None:
+        if not (given := self.constraint_fields()):
             return None
         (param, value), *others = given.items()
         if others:
             raise RequestError(f"Send at most one of {' and '.join(given)}.", param=param)
         need_tokenizer(frontend.card, param, param)
         if not isinstance(value, str):
-            return Form(param, json_part(_schema_in(value, param) or value))
+            return Constraint(param, json_part(_schema_in(value, param) or value))
         if param == "regex":
-            return Form(param, regex_part(value))
+            return Constraint(param, regex_part(value))
         if param == "ebnf":
-            return Form(param, lark_part(await frontend.grammars.lark_from_gbnf(value, param)))
+            return Constraint(param, lark_part(await frontend.grammars.lark_from_gbnf(value, param)))
         try:
             schema = decode_object(value.encode(), param)
         except RequestError as error:
             raise RequestError(error.message, param=param, code="invalid_grammar") from None
-        return Form(param, json_part(_schema_in(schema, param) or schema))
+        return Constraint(param, json_part(_schema_in(schema, param) or schema))
 
 
 async def checked_grammar(
-    frontend: Frontend, thinking: Thinking, form: Form | None, calls: Calls | None = None
+    frontend: Frontend, thinking: Thinking, constraint: Constraint | None, calls: Calls | None = None
 ) -> Grammar | None:
-    if form is not None:
-        need_autoregression(frontend.card, "Structured output", form.param)
+    if constraint is not None:
+        need_autoregression(frontend.card, "Structured output", constraint.param)
     elif calls is not None:
         param = "tool_choice" if calls.is_required or calls.are_some_barred else "tools"
         need_autoregression(frontend.card, "A strict tool, or a forced or restricted tool call,", param)
@@ -119,16 +119,16 @@ async def checked_grammar(
         return None
 
     async def checked(calls: Calls | None) -> Grammar:
-        answer = form.part if form else None
+        answer = constraint.part if constraint else None
         source = write_grammar(frontend.tokenizer.added_token, thinking, answer, calls, frontend.card.reasoning)
-        return Grammar(await frontend.grammars.adapt(source, form.param if form and not calls else "tools"))
+        return Grammar(await frontend.grammars.adapt(source, constraint.param if constraint and not calls else "tools"))
 
     try:
         return await checked(calls)
     except RequestError as error:
         if calls is None or error.code != "invalid_grammar":
             raise
-    if form is not None:
+    if constraint is not None:
         await checked(None)  # so that an error names the field that is at fault
     # The tools may be too costly together.
     callees = [c if c.is_strict else replace(c, parameters=outline(c.parameters)) async for c in paced(calls.callees)]
@@ -141,20 +141,20 @@ async def raw_grammars(
     fields: Sequence[ConstraintFields],
     otherwise: Thinking = Thinking.OVER,
 ) -> list[Grammar | None]:
-    """The grammar of each prompt that no template has made. Prompts that share their fields share one grammar."""
+    """The grammar of each raw prompt, which has no chat template. Prompts that share their fields share one grammar."""
     made: dict[tuple[int, Thinking], Grammar | None] = {}
     grammars = []
     async for index, (prompt, own) in paced(enumerate(zip(prompts, fields, strict=True))):
-        thinking = raw_thinking(frontend, prompt, otherwise) if own.constraints() else Thinking.OVER
+        thinking = raw_thinking(frontend, prompt, otherwise) if own.constraint_fields() else Thinking.OVER
         if (key := (id(own), thinking)) not in made:
             with prompt_at(index, len(prompts)):
-                made[key] = await checked_grammar(frontend, thinking, await own.form(frontend))
+                made[key] = await checked_grammar(frontend, thinking, await own.constraint(frontend))
         grammars.append(made[key])
     return grammars
 
 
 def raw_thinking(frontend: Frontend, prompt: TokenIds, otherwise: Thinking = Thinking.UNDECIDED) -> Thinking:
-    """Where the reply begins, as the last tokens of a prompt tell."""
+    """Whether the reply begins inside a reasoning block, as the last tokens of a prompt tell."""
     if frontend.card.reasoning_parser is None:
         return Thinking.OVER
     ending = frontend.tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False)

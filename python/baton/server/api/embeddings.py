@@ -37,7 +37,7 @@ class EmbeddingRequest(ModelRequest, PromptFields):
     def prompts(self) -> Prompts: ...
 
     async def admitted_jobs(self, frontend: Frontend) -> list[Job]:
-        with self.in_own_words():
+        with self.renaming_params():
             size = frontend.card.embedding_size or 0
             if self.dimensions is not None and self.dimensions > size:
                 raise RequestError(f"dimensions must be at most {size}, not {self.dimensions}.", param="dimensions")

@@ -18,12 +18,12 @@ _ANTHROPIC_TYPES = {
 
 
 @contextmanager
-def renaming(own_name: Callable[[str], str]) -> Iterator[None]:
-    """Gives the field that an error names the name under which the client knows it."""
+def renaming(client_name: Callable[[str], str]) -> Iterator[None]:
+    """Translates an error's `param`, also at the start of its message, into the name that the client sent."""
     try:
         yield
     except RequestError as error:
-        if (param := error.param) is None or (name := own_name(param)) == param:
+        if (param := error.param) is None or (name := client_name(param)) == param:
             raise
         is_subject = error.message.startswith((f"{param} ", f"{param}:"))
         raise error.reworded(name + error.message[len(param) :] if is_subject else error.message, name) from None

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from baton.server.api.errors import error_shape
-from baton.server.api.parsing import BODY, Json, JsonGauge, ModelT, decode_body, in_its_turn, parse
+from baton.server.api.parsing import BODY, Json, JsonLimits, ModelT, decode_body, offload_if_large, parse
 from baton.utils.errors import Overloaded, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -49,7 +49,7 @@ async def read_body(request: Request) -> bytearray:
 
 async def _gather(request: Request) -> bytearray:
     global _arriving_bytes
-    body, gauge = bytearray(), JsonGauge(BODY)
+    body, limits = bytearray(), JsonLimits(BODY)
     try:
         async for chunk in request.stream():
             body += chunk
@@ -57,7 +57,7 @@ async def _gather(request: Request) -> bytearray:
             _check_size(len(body))
             if _arriving_bytes > MAX_ARRIVING_BYTES and len(body) > SMALL_BODY_BYTES:
                 raise RequestError("Too many large requests are arriving at once; try again.", status=503)
-            gauge.feed(chunk)
+            limits.feed(chunk)
     finally:
         _arriving_bytes -= len(body)
     return body
@@ -68,17 +68,17 @@ def _check_size(size_bytes: int) -> None:
         raise RequestError(f"{BODY} is larger than {MAX_BODY_BYTES} bytes.", code="request_too_large")
 
 
-class Unfinished(bytes):
-    """A chunk that no filler may follow."""
+class PartialChunk(bytes):
+    """A chunk that ends in the middle of a JSON value or an event, so that no keep-alive bytes may follow it."""
 
 
-def stream_response(chunks: AsyncGenerator[bytes, None], media_type: str, *, filler: bytes = b"\n") -> Response:
-    """Sends its headers at once, and `filler` while `chunks` is silent.
+def stream_response(chunks: AsyncGenerator[bytes, None], media_type: str, *, keep_alive: bytes = b"\n") -> Response:
+    """A streaming response that sends its headers at once, and `keep_alive` while `chunks` is silent.
 
     A router learns that its client has left only when it next writes. SSE comments would do, but benchmark clients
     fail on them.
     """
-    return _StreamingResponse(chunks, media_type, filler)
+    return _StreamingResponse(chunks, media_type, keep_alive)
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
@@ -93,11 +93,11 @@ async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) ->
 class _StreamingResponse(Response):
     """A streaming response that costs two tasks, one timer a second, and only the write for each chunk."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str, filler: bytes) -> None:
+    def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str, keep_alive: bytes) -> None:
         super().__init__(media_type=media_type, headers={"cache-control": "no-cache"})
         del self.headers["content-length"]
         self._chunks = chunks
-        self._filler = filler
+        self._keep_alive = keep_alive
         self._is_idle = True
         self._last = b""
 
@@ -124,8 +124,8 @@ class _StreamingResponse(Response):
             done, _ = await asyncio.wait(until, timeout=IDLE_WRITE_S, return_when=asyncio.FIRST_COMPLETED)
             if done:
                 return
-            if self._is_idle and not isinstance(self._last, Unfinished):
-                await send({"type": "http.response.body", "body": self._filler, "more_body": True})
+            if self._is_idle and not isinstance(self._last, PartialChunk):
+                await send({"type": "http.response.body", "body": self._keep_alive, "more_body": True})
             self._is_idle = True
 
 
@@ -136,7 +136,7 @@ async def _disconnect(receive: Receive) -> None:
 
 @asynccontextmanager
 async def _running(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
-    """A task that has ended, its clean-up included, when the block is left."""
+    """Runs `work` as a task, which is cancelled and awaited when the block is left."""
     task = asyncio.create_task(work)
     try:
         yield task
@@ -180,7 +180,7 @@ def json_route(
 
     async def endpoint(request: Request) -> Response:
         body = await read_json(request, if_empty=b"{}")
-        work = handler(await in_its_turn(body, lambda: parse(model, body)))
+        work = handler(await offload_if_large(body, lambda: parse(model, body)))
         answer = await (unless_disconnected(request, work) if changes_nothing else work)
         return answer if isinstance(answer, Response) else json_response(answer, status)
 
@@ -206,7 +206,7 @@ class ErrorResponse(Response):
 
 
 def as_request_error(error: Exception) -> RequestError:
-    """What the client is told. The text of an unexpected exception is for the log alone."""
+    """Converts an exception to the client's error. The text of an unexpected one is for the log alone."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, HTTPException):

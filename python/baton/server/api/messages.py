@@ -12,7 +12,7 @@ from baton.server.api.blocks import Block, BlockReply
 from baton.server.api.chat_request import ChatRequest
 from baton.server.api.errors import anthropic_error
 from baton.server.api.messages_request import CountTokensRequest, MessagesRequest
-from baton.server.api.parsing import Json, in_its_turn
+from baton.server.api.parsing import Json, offload_if_large
 from baton.server.api.reply import Reply
 from baton.server.api.translation import opaque
 from baton.server.frontend import Frontend
@@ -75,7 +75,7 @@ class MessageReply(BlockReply):
         return anthropic_error(error)
 
     def _start(self) -> list[Json]:
-        """The first event has the usage, so it waits until the cached tokens are known."""
+        """The `message_start` event, once. It has the usage, so it waits until the cached tokens are known."""
         events = [] if self._has_started else [{"type": "message_start", "message": self.body()}]
         self._has_started = True
         return events
@@ -109,7 +109,7 @@ class MessageReply(BlockReply):
 
 
 def _whole_arguments(text: str) -> Json:
-    """Of arguments that were cut off, those that are whole: what Anthropic's SDK makes of their stream."""
+    """Parses a tool call's arguments. If they were cut off it keeps the whole ones, as Anthropic's SDK does."""
     with suppress(ValueError):
         if isinstance(arguments := from_json(text, allow_partial=True, allow_inf_nan=False), dict):
             return arguments
@@ -118,8 +118,8 @@ def _whole_arguments(text: str) -> Json:
 
 async def prepare(frontend: Frontend, body: Json) -> Reply:
     request = await MessagesRequest.read(body)
-    chat_body = await in_its_turn(body, request.as_chat)
-    with request.in_own_words():
+    chat_body = await offload_if_large(body, request.as_chat)
+    with request.renaming_params():
         chat = await ChatRequest.read(frontend, chat_body)
         jobs, syntax = await chat.admitted_jobs(frontend, "msg_", least_room=1)
     return MessageReply(frontend, request, chat, jobs, syntax)

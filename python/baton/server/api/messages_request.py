@@ -9,7 +9,7 @@ from pydantic import Field
 
 from baton.server.api.conversation import MAX_TOOLS
 from baton.server.api.parsing import Items, Json, Objects, Schema
-from baton.server.api.translation import Other, Transcript, TranslatedRequest, by_type, from_opaque
+from baton.server.api.translation import Transcript, TranslatedRequest, UnsupportedType, by_type, from_opaque
 from baton.server.api.unsupported import FOREIGN_TO_MESSAGES
 from baton.utils.errors import RequestError
 
@@ -53,8 +53,8 @@ class ClientTool(Schema):
 
 
 if TYPE_CHECKING:
-    TextOrOther = TextBlock | Other
-    AnyTool = ClientTool | Other
+    TextOrOther = TextBlock | UnsupportedType
+    AnyTool = ClientTool | UnsupportedType
 else:
     TextOrOther = by_type({"text": TextBlock})
     AnyTool = by_type({"custom": ClientTool}, lambda fields: "custom")
@@ -69,7 +69,7 @@ class ToolResultBlock(Schema):
 
 
 if TYPE_CHECKING:
-    AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | Other
+    AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | UnsupportedType
 else:
     AnyBlock = by_type(
         {"text": TextBlock, "tool_use": ToolUseBlock, "tool_result": ToolResultBlock}
@@ -159,7 +159,7 @@ class CountTokensRequest(TranslatedRequest):
                 yield i, message
 
     def _transcript(self) -> Transcript:
-        """Messages of one role that follow each other are one turn."""
+        """Translates the system prompt and the messages. Consecutive messages of one role are one turn."""
         transcript = Transcript()
         texts = (text for text in _texts(self.system, "system") if not _is_billing_line(text))
         if system := "\n".join(texts):
@@ -207,7 +207,7 @@ def _replay(transcript: Transcript, role: str, block: AnyBlock, param: str) -> N
             transcript.call(block.id, block.name, block.input)
         case ToolResultBlock(), "user":
             transcript.result(block.tool_use_id, "\n".join(_texts(block.content, f"{param}.content")))
-        case Other(), _:
+        case UnsupportedType(), _:
             raise block.refusal(param, "content")
         case _:
             raise RequestError(f"{param}: a message of the {role} cannot have a {block.type} block.", param=param)
@@ -218,13 +218,13 @@ def _texts(content: str | list[TextOrOther], param: str) -> Iterator[str]:
         yield content
         return
     for i, block in enumerate(content):
-        if isinstance(block, Other):
+        if isinstance(block, UnsupportedType):
             raise block.refusal(f"{param}[{i}]", "content")
         yield block.text
 
 
 def _function(tool: AnyTool, param: str) -> Json:
-    if isinstance(tool, Other):
+    if isinstance(tool, UnsupportedType):
         raise tool.refusal(param, "a built-in tool")
     examples = (f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples)
     description = "\n".join(filter(None, [tool.description, *examples]))

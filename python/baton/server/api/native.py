@@ -13,7 +13,7 @@ from baton.core.tokens import TokenIds
 from baton.parsers.reasoning import Thinking
 from baton.server.api.constraints import raw_grammars, raw_thinking
 from baton.server.api.parsing import Items, Json, Objects, Schema, per_prompt
-from baton.server.api.reply import Body, Positions, Reply, Sample, cached_by_source
+from baton.server.api.reply import Body, Reply, Sample, ScoredTokens, cached_by_source
 from baton.server.api.request import GenerationRequest, Prompts, is_batch, token_ids
 from baton.server.api.sampling import NativeSampling
 from baton.server.api.unsupported import FOREIGN_TO_GENERATE
@@ -43,7 +43,7 @@ class LogprobFormat:
         self._tokenizer = tokenizer
         self._names_tokens = names_tokens
 
-    def columns(self, side: str, positions: Positions) -> Columns:
+    def columns(self, side: str, positions: ScoredTokens) -> Columns:
         """The fields of `meta_info` for one `side`, which is input or output."""
         params, entry = positions.params, self._entry
         columns = {f"{side}_token_logprobs": positions.array(map(entry, positions.tokens, positions.own()))}
@@ -125,7 +125,7 @@ class GenerateRequest(NativePrompts, GenerationRequest):
         return jobs
 
     def _thinking(self, usual: Thinking) -> Thinking:
-        """Where a reply begins if its prompt does not say."""
+        """The reasoning state in which a reply begins if its prompt does not tell."""
         return Thinking.OPEN if self.require_reasoning else usual
 
     def _chosen(self, prompts: int) -> list[tuple[int, ...]]:
@@ -222,7 +222,7 @@ def _finish_reason(sample: Sample) -> Json | None:
 async def prepare(frontend: Frontend, body: Json, kind: type[GenerateRequest] = GenerateRequest) -> Reply:
     started_s = time.monotonic()
     request = await kind.read(frontend, body)
-    with request.in_own_words():
+    with request.renaming_params():
         jobs = await request.jobs(frontend)
         await request.admit(frontend, request.request_id(), jobs)
     return NativeReply(frontend, jobs, request, started_s)

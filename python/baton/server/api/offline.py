@@ -82,12 +82,12 @@ async def prepare_chat(frontend: Frontend, body: Json) -> Reply:
     async for index, messages in paced(enumerate(chats)):
         with prompt_at(index, len(chats)):
             request = await _ChatRequest.read(frontend, body | {"messages": messages})
-            with request.in_own_words():
+            with request.renaming_params():
                 job, syntax = await request.job(frontend)
         requests.append(request)
         jobs.append(job)
         syntaxes.append(syntax)
-    with request.in_own_words():
+    with request.renaming_params():
         await request.admit(frontend, request.request_id("chatcmpl-"), jobs)
     columns = paced(zip(requests, jobs, syntaxes, strict=True))
     replies = [ChatReply(frontend, request, job.rid, [job], syntax) async for request, job, syntax in columns]

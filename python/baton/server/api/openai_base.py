@@ -99,9 +99,9 @@ class OpenAIRequest(GenerationRequest, SamplingFields, PromptFields):
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return {"max_new_tokens": limit, "min_new_tokens": "min_tokens"}
 
-    def constraints(self) -> dict[str, str | Json]:
+    def constraint_fields(self) -> dict[str, str | Json]:
         schema = self.response_format.required_schema
-        return super().constraints() | ({} if schema is None else {"response_format": schema})
+        return super().constraint_fields() | ({} if schema is None else {"response_format": schema})
 
 
 class OpenAIReply(Reply):
@@ -192,7 +192,7 @@ class OpenAIReply(Reply):
 
 
 def _first_samples(samples: Sequence[Sample]) -> list[Sample]:
-    """A prompt counts once, however many samples it has."""
+    """The first sample of each prompt, since a prompt counts once in the usage."""
     return list({sample.job_index: sample for sample in reversed(samples)}.values())
 
 

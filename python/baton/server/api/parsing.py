@@ -35,7 +35,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Objects = Annotated[list[T], Field(fail_fast=True, max_length=MAX_OBJECTS)]
 
 
-class JsonGauge:
+class JsonLimits:
     """A check of a JSON document's depth and number of items, made as it arrives and before it is parsed.
 
     It counts the punctuation outside strings. Whether the document is valid is for the parser to say.
@@ -90,12 +90,12 @@ class Schema(BaseModel):
 
 
 def decode_object(document: bytes, what: str = BODY) -> Json:
-    JsonGauge(what).feed(document)
+    JsonLimits(what).feed(document)
     return cast(Json, _decode(document, Json, what))
 
 
 async def decode_body(body: bytes | bytearray) -> Json:
-    """Decodes a body that has passed a `JsonGauge`. Streams get their turns between its fields, and between prompts."""
+    """Decodes a body that has passed `JsonLimits`. Streams get their turns between its fields, and between prompts."""
     fields = await as_a_turn(_decode, body, dict[str, Raw])
     if len(fields) > MAX_OBJECTS:  # so many pieces would cost more than the whole
         return cast(Json, await as_a_turn(_decode, body))
@@ -127,8 +127,8 @@ def parse(model: type[ModelT], body: Json) -> ModelT:
         raise _explain(error.errors(include_url=False, include_input=False), body) from None
 
 
-async def in_its_turn(body: Json, read: Callable[[], T]) -> T:
-    """Does work whose cost grows with the objects in a body's lists: in a thread, if there are many."""
+async def offload_if_large(body: Json, read: Callable[[], T]) -> T:
+    """Calls `read`, in a thread if the body's lists hold so many objects that it would block the event loop."""
     objects, level = 0, [body]
     while level and objects <= _INLINE_OBJECTS:
         lists = [value for fields in level for value in fields.values() if isinstance(value, list)]

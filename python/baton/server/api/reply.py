@@ -90,7 +90,7 @@ def expanded(value: Any) -> Any:
 Body = Json | list[Json] | LazyArray
 
 
-class Positions:
+class ScoredTokens:
     """A run of tokens with their logprobs. Where scoring begins in a prompt, the first token has None."""
 
     def __init__(self, params: SamplingParams, tokens: Sequence[int], data: bytes, unscored: int = 0) -> None:
@@ -137,16 +137,16 @@ class Sample:
     def wants_logprobs(self) -> bool:
         return self.job.params.top_logprobs is not None
 
-    def scored_prompt(self, is_wanted: bool = True) -> Positions:
+    def scored_prompt(self, is_wanted: bool = True) -> ScoredTokens:
         """The prompt's tokens from where scoring begins. Empty where the prompt was not computed."""
         params, start = self.job.params, self.job.params.score_from
         if not is_wanted or start is None or self.report is _NO_REPORT or not (tokens := self.job.prompt[start:]):
-            return Positions(params, (), b"")
-        return Positions(params, tokens, self.report.logprobs, unscored=1)
+            return ScoredTokens(params, (), b"")
+        return ScoredTokens(params, tokens, self.report.logprobs, unscored=1)
 
-    def scored(self, part: "Sample | Delta") -> Positions:
+    def scored(self, part: "Sample | Delta") -> ScoredTokens:
         """A snapshot of the tokens and logprobs of `part`, which later deltas leave alone."""
-        return Positions(self.job.params, part.tokens[:], bytes(part.logprobs))
+        return ScoredTokens(self.job.params, part.tokens[:], bytes(part.logprobs))
 
     @property
     def numbers(self) -> int:
@@ -230,14 +230,14 @@ class Reply(ABC):
         return sample
 
     async def prepare_body(self) -> None:  # noqa: B027
-        """Does ahead what is too slow for `body`, which runs on the event loop."""
+        """A hook for work that is too slow for `body`, which runs on the event loop."""
 
     @abstractmethod
     def body(self) -> Body:
         """The reply without streaming, once every sample has finished."""
 
     def event(self, sample: Sample, delta: Delta) -> Json | None:
-        """What a stream says about `delta`, which `sample` already includes."""
+        """The stream's event for `delta`, which `sample` already includes."""
         return None
 
     def last_event(self) -> Json | None:

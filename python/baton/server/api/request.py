@@ -13,7 +13,7 @@ from baton.core.messages import Bootstrap
 from baton.core.tokens import TokenIds
 from baton.server.api.errors import renaming
 from baton.server.api.headers import TRACEPARENT, routed_rank
-from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, in_its_turn, parse, per_prompt
+from baton.server.api.parsing import MAX_OBJECTS, Items, Json, Schema, offload_if_large, parse, per_prompt
 from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_adapter, refuse_unsupported
 from baton.server.checks import MAX_NAME_CHARACTERS, prompt_at
@@ -45,7 +45,7 @@ class BootstrapFields(Schema):
     bootstrap_room: Room | Items[Room | None] | None = None
 
     def bootstraps(self, prompts: int, n: int, default_port: int) -> list[Bootstrap | None]:
-        """The hand-off of each prompt, which its `n` samples share."""
+        """The bootstrap host, port and room of each prompt, which its `n` samples share."""
         hosts = _spread(self.bootstrap_host, prompts, n, "bootstrap_host")
         ports = _spread(self.bootstrap_port, prompts, n, "bootstrap_port")
         rooms = _spread(self.bootstrap_room, prompts, n, "bootstrap_room")
@@ -103,16 +103,16 @@ class ModelRequest(WholeNumbers):
             raise RequestError("This server runs with --is-embedding, and generates no text; use /v1/embeddings.")
         refuse_adapter(body.get("model"), frontend.card)
         frontend.check_room()
-        return await in_its_turn(body, lambda: parse(cls, body))
+        return await offload_if_large(body, lambda: parse(cls, body))
 
     def batch(self, prompts: Prompts, limit: int = MAX_OBJECTS) -> list[Prompt]:
         return as_batch(prompts, limit if self.is_bounded else sys.maxsize)
 
     def field_names(self) -> dict[str, str]:
-        """What this request calls the things that the front end's checks name otherwise."""
+        """This route's names for the `param` of errors, by the names that the front end's checks use."""
         return {}
 
-    def in_own_words(self) -> AbstractContextManager[None]:
+    def renaming_params(self) -> AbstractContextManager[None]:
         """Makes errors name a field as this route does."""
         return renaming(lambda param: self.field_names().get(param, param))
 

@@ -106,7 +106,7 @@ class ResponseReply(BlockReply):
         return [*events, self._event("output_item.done", output_index=block.position, item=item)]
 
     def ended(self, finish: Finish) -> list[Json]:
-        """The response is stored before its client hears of its end, since the next request may follow at once."""
+        """The last event. The response is stored first, since the client's next request may follow at once."""
         outcome: Json = {"status": "completed", "completed_at": int(time.time())}
         if finish.reason is not FinishReason.STOP:
             reason = "max_output_tokens" if finish.reason is FinishReason.LENGTH else None
@@ -119,7 +119,7 @@ class ResponseReply(BlockReply):
         return [self._event(outcome["status"], response=response)]
 
     def error_events(self, error: RequestError) -> list[Json]:
-        """The specification has the error's fields in the event itself; the SDK raises only what is nested."""
+        """The `error` and `failed` events. The specification wants the error's fields flat, and the SDK nested."""
         nested = openai_error(error)
         event = nested["error"] | nested | {"type": "error", "sequence_number": next(self._numbers)}
         cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
@@ -212,7 +212,7 @@ async def prepare(store: ResponseService, frontend: Frontend, body: Json) -> Rep
         if await frontend.is_prefill_of(bootstrap):
             return LeftToDecode(frontend, [])
         raise
-    with request.in_own_words():
+    with request.renaming_params():
         while True:
             chat, context = await ChatRequest.read(frontend, chat_body), frontend.card.context_length
             fewer = _without_oldest(chat_body["messages"]) if request.truncation == "auto" else None

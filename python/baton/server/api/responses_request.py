@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from baton.server.api.conversation import MAX_TOOLS
 from baton.server.api.parsing import Items, Json, Objects, Schema
-from baton.server.api.translation import Other, Transcript, TranslatedRequest, by_type, from_opaque
+from baton.server.api.translation import Transcript, TranslatedRequest, UnsupportedType, by_type, from_opaque
 from baton.server.api.unsupported import FOREIGN_TO_RESPONSES, unsupported
 from baton.utils.errors import RequestError
 
@@ -138,8 +138,8 @@ class CustomTool(Schema):
 
 
 if TYPE_CHECKING:
-    AnyItem = MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference | Other
-    InnerTool = FunctionTool | CustomTool | Other
+    AnyItem = MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference | UnsupportedType
+    InnerTool = FunctionTool | CustomTool | UnsupportedType
 else:
     AnyItem = by_type(
         {"message": MessageItem, "reasoning": ReasoningItem, "item_reference": ItemReference}
@@ -160,7 +160,7 @@ class ToolNamespace(Schema):
 
 
 if TYPE_CHECKING:
-    AnyTool = FunctionTool | CustomTool | ToolNamespace | Other
+    AnyTool = FunctionTool | CustomTool | ToolNamespace | UnsupportedType
 else:
     AnyTool = by_type({"function": FunctionTool, "custom": CustomTool, "namespace": ToolNamespace})
 
@@ -253,7 +253,7 @@ class ResponsesRequest(TranslatedRequest):
         """The input, in the form in which items are stored and replayed. Each has a few fields, whatever it was."""
         items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for i, item in enumerate(items):
-            if isinstance(item, Other):
+            if isinstance(item, UnsupportedType):
                 raise item.refusal(f"input[{i}]", "an item")
             yield item if isinstance(item, ItemReference) else item.plain(f"input[{i}]") | {"status": "completed"}
 
@@ -264,7 +264,7 @@ class ResponsesRequest(TranslatedRequest):
         for i, entry in enumerate(self.tools):
             namespace, tools = (entry.name, entry.tools) if isinstance(entry, ToolNamespace) else (None, [entry])
             for tool in tools:
-                if isinstance(tool, Other):
+                if isinstance(tool, UnsupportedType):
                     raise tool.refusal(f"tools[{i}]", "a hosted tool")
                 callees.append((full_name(tool.name, namespace), Callee(tool, namespace)))
             if len(callees) > MAX_TOOLS:

@@ -13,8 +13,8 @@ from baton.server.api import chat, completions, embeddings, messages, native, re
 from baton.server.api.chat_request import ChatRequest
 from baton.server.api.headers import note_headers
 from baton.server.api.http import (
+    PartialChunk,
     RouteSpec,
-    Unfinished,
     as_request_error,
     json_response,
     json_route,
@@ -127,7 +127,7 @@ def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Await
             return stream_response(_server_sent_events(reply), _EVENTS)
         if frontend.only_prefills(reply.jobs):
             # A router holds back decode's answer until it has prefill's headers. Spaces keep the body on one line.
-            return stream_response(_late_body(reply), _JSON, filler=b" ")
+            return stream_response(_late_body(reply), _JSON, keep_alive=b" ")
         if isinstance(encoded := encode(await reply.whole()), bytes):
             return Response(encoded, media_type=_JSON)
         return stream_response(_in_parts(encoded), _JSON)
@@ -141,7 +141,7 @@ def _endpoint(frontend: Frontend, prepare: Prepare) -> Callable[[Request], Await
 
 async def _in_parts(parts: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
     async for part in paced(parts):
-        yield Unfinished(part)
+        yield PartialChunk(part)
 
 
 async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
@@ -150,15 +150,15 @@ async def _server_sent_events(reply: Reply) -> AsyncGenerator[bytes, None]:
         async with aclosing(reply.events()) as events:
             async for event in events:
                 if isinstance(encoded := encode(event), bytes):
-                    yield b"%b%b\n\n" % (head(event), _unmarked(encoded))
+                    yield b"%b%b\n\n" % (head(event), _escape_done(encoded))
                     continue
-                yield Unfinished(head(event))
+                yield PartialChunk(head(event))
                 async for part in paced(encoded):
-                    yield Unfinished(_unmarked(part))
+                    yield PartialChunk(_escape_done(part))
                 yield b"\n\n"
     except Exception as error:
         for event in reply.error_events(_late_error(error, reply)):
-            yield b"%b%b\n\n" % (head(event), _unmarked(msgspec.json.encode(event)))
+            yield b"%b%b\n\n" % (head(event), _escape_done(msgspec.json.encode(event)))
     if not reply.names_events:
         yield b"data: [DONE]\n\n"
 
@@ -167,7 +167,7 @@ def _named_head(event: Json) -> bytes:
     return f"event: {event['type']}\ndata: ".encode()
 
 
-def _unmarked(data: bytes) -> bytes:
+def _escape_done(data: bytes) -> bytes:
     """Escapes the end marker. Routers end a stream at any chunk that holds it, even inside generated text."""
     return data.replace(b"[DONE]", rb"\u005bDONE]")
 
@@ -179,11 +179,11 @@ async def _late_body(reply: Reply) -> AsyncGenerator[bytes, None]:
         body = reply.error_body(_late_error(error, reply))
     encoded = encode(body)
     async for part in paced((encoded,) if isinstance(encoded, bytes) else encoded):
-        yield Unfinished(part)
+        yield PartialChunk(part)
 
 
 def _late_error(error: Exception, reply: Reply) -> RequestError:
-    """What a client is told after the status line has been sent."""
+    """Converts, and logs if unexpected, an error that comes after the status line has been sent."""
     if not isinstance(error, RequestError):
         logger.error(
             "The reply to rid=%s failed after its headers were sent", quoted(reply.jobs[0].rid), exc_info=error

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Discriminator, Tag, model_validator
 
 from baton.server.api import tokens
 from baton.server.api.errors import renaming
-from baton.server.api.parsing import Json, Schema, in_its_turn, parse
+from baton.server.api.parsing import Json, Schema, offload_if_large, parse
 from baton.server.api.sampling import WholeNumbers
 from baton.server.api.unsupported import Feature, refuse_unsupported, unsupported
 from baton.server.frontend import Frontend
@@ -18,7 +18,7 @@ from baton.server.frontend import Frontend
 _OPAQUE = "baton:"
 
 
-class Other(Schema):
+class UnsupportedType(Schema):
     """An object of a type that Baton does not support. It is parsed so that the refusal can name the type."""
 
     type: str
@@ -28,14 +28,14 @@ class Other(Schema):
 
 
 def by_type(schemas: Mapping[str, type[Schema]], untyped: Callable[[Json], str] = lambda fields: "") -> Any:
-    """The union of these schemas and `Other`, from which the field `type` chooses."""
+    """The union of these schemas and `UnsupportedType`, from which the field `type` chooses."""
 
     tags = {name: schema.__name__ for name, schema in schemas.items()}
-    classes = {schema: tags[name] for name, schema in schemas.items()} | {Other: "Other"}
+    classes = {schema: tags[name] for name, schema in schemas.items()} | {UnsupportedType: "UnsupportedType"}
 
     def choose(fields: Any) -> str:
         name = (fields.get("type") or untyped(fields)) if isinstance(fields, dict) else ""
-        return tags.get(name, "Other") if isinstance(name, str) else "Other"
+        return tags.get(name, "UnsupportedType") if isinstance(name, str) else "UnsupportedType"
 
     members = tuple(Annotated[each, Tag(tag)] for each, tag in classes.items())
     return Annotated[Union[members], Discriminator(choose)]  # noqa: UP007
@@ -63,7 +63,7 @@ class TranslatedRequest(WholeNumbers):
 
     @classmethod
     async def read(cls, body: Json) -> Self:
-        return await in_its_turn(body, lambda: parse(cls, body))
+        return await offload_if_large(body, lambda: parse(cls, body))
 
     def chat_body(self, **translated: Any) -> Json:
         common = {name: getattr(self, name) for name in TranslatedRequest.model_fields}
@@ -73,16 +73,16 @@ class TranslatedRequest(WholeNumbers):
     def field_names(self) -> dict[str, str]:
         """This route's names for a chat's fields."""
 
-    def in_own_words(self) -> AbstractContextManager[None]:
-        def own_name(param: str) -> str:
+    def renaming_params(self) -> AbstractContextManager[None]:
+        def client_name(param: str) -> str:
             field = param.partition("[")[0].partition(".")[0]
             return self.field_names().get(field) or param.replace(".function", "")
 
-        return renaming(own_name)
+        return renaming(client_name)
 
     async def count_tokens(self, frontend: Frontend, chat_body: Json) -> int:
-        with self.in_own_words():
-            request = await in_its_turn(chat_body, lambda: parse(tokens.TokenizeRequest, chat_body))
+        with self.renaming_params():
+            request = await offload_if_large(chat_body, lambda: parse(tokens.TokenizeRequest, chat_body))
             return int((await tokens.tokenize(frontend, request))["count"])
 
 

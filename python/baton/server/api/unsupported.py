@@ -13,7 +13,7 @@ _SIZE_TAG = re.compile(r"latest|(\d+x|e)?\d+(\.\d+)?[bm](-.*)?", re.IGNORECASE) 
 
 
 def _is_set(value: Any, fields: Json) -> bool:
-    """Routers and clients fill in what the user left out with null, false, or something empty."""
+    """Whether a field was set. Routers and clients fill in what was left out with null, false or something empty."""
     return any(value) if isinstance(value, list) else bool(value) or value == {}
 
 
@@ -188,7 +188,7 @@ def refuse_unsupported(fields: Json, declared: Container[str], foreign: Mapping[
 
 
 def refuse_adapter(model: object, card: ModelCard) -> None:
-    """In SGLang, `base:adapter` asks for a LoRA adapter. Any other name is served."""
+    """Refuses SGLang's `base:adapter`, which asks for a LoRA adapter. Any other model name is served."""
     own_names = (card.served_model_name, card.model_path)
     if not isinstance(model, str) or model in own_names:
         return

@@ -36,11 +36,11 @@ from baton.server.observe.rank_metrics import RankMetrics, rank_labels
 from baton.server.observe.record import RequestRecord
 from baton.server.observe.series import (
     Counted,
-    Events,
-    Gauges,
+    EventCollector,
+    GaugeCollector,
     Histogram,
     Labels,
-    Merged,
+    MergedCollector,
     Number,
     Table,
     Throughput,
@@ -129,9 +129,9 @@ class Metrics:
         self.last_transfer: Transfer | None = None
         self.throughput = Throughput(topology.dp_ranks)
         self._labels = labels = {"model_name": model_name, "engine_type": mode.value}
-        self._events = Events(labels, _NUMBERS, _HISTOGRAMS)
+        self._events = EventCollector(labels, _NUMBERS, _HISTOGRAMS)
         self._ranks = RankMetrics(labels, backend, topology, self.throughput)
-        self._collector = Merged([self._events, self._ranks])
+        self._collector = MergedCollector([self._events, self._ranks])
         self._models = {model_name: self}
         self._counted = Counters()
         self._cached_tokens = {each: self.series("sglang:cached_tokens_total", cache_source=each) for each in Source}
@@ -161,7 +161,7 @@ class Metrics:
         return self._events.number(name, **labels)
 
     def add_gauges(self, read: Callable[[], Iterable[tuple[Labels, Table]]]) -> None:
-        self._collector.parts.append(Gauges(self._labels, read))
+        self._collector.parts.append(GaugeCollector(self._labels, read))
 
     def include(self, other: "Metrics") -> None:
         """Renders another model's series with its own."""
@@ -278,7 +278,7 @@ class Metrics:
 class _RequestSeries:
     """The series of either streamed requests or the others."""
 
-    def __init__(self, events: Events, streamed: bool) -> None:
+    def __init__(self, events: EventCollector, streamed: bool) -> None:
         kind = {"is_streaming": str(streamed).lower()}
         self.first_token = events.histogram("sglang:time_to_first_token_seconds", **kind)
         self.between_tokens = events.histogram("sglang:inter_token_latency_seconds")

@@ -67,7 +67,7 @@ def families(tables: Iterable[tuple[Labels, Table]], common: Labels) -> Iterator
     yield from found.values()
 
 
-class Merged:
+class MergedCollector:
     """The Prometheus collector of other collectors. The format wants all series of one name together."""
 
     def __init__(self, parts: list[Collector]) -> None:
@@ -81,7 +81,7 @@ class Merged:
         return found.values()
 
 
-class Gauges:
+class GaugeCollector:
     """The Prometheus collector of values that are read at each scrape."""
 
     def __init__(self, labels: Labels, read: Callable[[], Iterable[tuple[Labels, Table]]]) -> None:
@@ -102,7 +102,7 @@ class Counted(Struct):
     cached_tokens: int = 0
 
 
-class Events:
+class EventCollector:
     """The Prometheus collector of counted events.
 
     It makes each series when that is first asked for. All those of one name must give their labels in one order.

@@ -14,7 +14,7 @@ _PATTERN = (
 
 
 def convert_vocabulary(folder: Path) -> str:
-    """It has no added tokens. Those come from tokenizer_config.json."""
+    """The tokenizer.json for the files in `folder`, without added tokens: those come from tokenizer_config.json."""
     lines = read_text(folder / "merges.txt").replace("\r", "").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
     model = {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges}
