@@ -1,28 +1,22 @@
-"""A rank's memory: how much of it the KV pool gets, and how it is lent to a trainer and taken back."""
+"""A rank's memory budget: how much the KV pool gets, beside the weights, the steps' workspace and the graphs."""
 
 import logging
-from collections.abc import Collection
 
 import psutil
-import torch
-from torch import Tensor, UntypedStorage
 
 from baton.config.server_args import ServerArgs
 from baton.core.config import verified_limit
 from baton.core.kv_cache.layout import FIRST_BLOCK, KVCacheLayout
-from baton.device.host_memory import check_host_room, free_host_bytes
+from baton.device.host_memory import free_host_bytes
 from baton.device.platforms import gpu_of, platform_of
 from baton.device.tensors import SCRATCH_BYTES
-from baton.executor.cuda_graph import GraphRecorder, piecewise_sizes
+from baton.executor.cuda_graph import piecewise_sizes
 from baton.executor.denoiser import MAX_TOKENS_AT_ONCE
 from baton.executor.device import ranks_sharing
 from baton.executor.hisparse import Placement
-from baton.executor.kv_pool import KVPool
 from baton.executor.logprobs import scoring_bytes
 from baton.models.context import BuildContext
 from baton.models.mixers import activations_per_token, recurrent_mixer
-from baton.models.parameters import Parameters
-from baton.utils.admin_messages import MemoryTag
 from baton.utils.errors import StartupError
 from baton.utils.modes import Mode
 
@@ -164,61 +158,3 @@ def _piecewise_bytes(context: BuildContext, tokens: int) -> int:
     elements = max(with_experts, tokens * activations_per_token(config, context.shard, dp_groups=0)) + tokens * buffers
     pieces = len(piecewise_sizes(tokens)) * len(config.stage_layers(context.rank_info))
     return elements * context.parameters.dtype.itemsize + pieces * _PIECE_BYTES
-
-
-class MemorySaver:
-    """Releases and resumes weights, KV pool and graphs. Storages are emptied in place, so their views stay valid."""
-
-    def __init__(
-        self, parameters: Parameters, kv_pool: KVPool, recorder: GraphRecorder | None, ranks_on_host: int
-    ) -> None:
-        self._ranks_on_host = ranks_on_host
-        self._parameters = parameters
-        self._kv_pool = kv_pool
-        self._recorder = recorder
-        self._saved: list[tuple[UntypedStorage, Tensor]] = []
-
-    @torch.inference_mode()
-    def keep_released(self, released: Collection[MemoryTag]) -> None:
-        """Releases this memory, and takes back the rest. If memory runs out it raises, and can be called again."""
-        if self._recorder is not None:
-            self._recorder.erase()
-        cache = self._kv_pool.device_tensors
-        for tensor in cache if MemoryTag.CACHE in released else ():
-            tensor.untyped_storage().resize_(0)
-        if MemoryTag.WEIGHTS in released:
-            self._save_weights()
-        platform_of(self._parameters.device).release_cached_memory()
-        if MemoryTag.WEIGHTS not in released:
-            self._restore_weights()
-        if MemoryTag.CACHE not in released and (empty := [t for t in cache if not t.untyped_storage().nbytes()]):
-            for tensor in empty:
-                tensor.untyped_storage().resize_(tensor.nbytes)
-            self._kv_pool.wipe()
-
-    @torch.inference_mode()
-    def record_graphs(self) -> None:
-        """Captures the graphs again. Every rank must have all its memory back, since capturing runs collectives."""
-        if self._recorder is not None:
-            self._recorder.record_again()
-            platform_of(self._parameters.device).release_cached_memory()
-
-    def _save_weights(self) -> None:
-        """Moves the weights to host memory, so that no path leads to serving from what is left in a new allocation."""
-        if not self._saved:
-            check_host_room(self._ranks_on_host * self._parameters.size_bytes, "Keeping the weights")
-        for tensor in self._parameters.tensors():
-            if (storage := tensor.untyped_storage()).nbytes():
-                self._saved.append((storage, _bytes_of(storage).to("cpu", copy=True)))
-                storage.resize_(0)
-
-    def _restore_weights(self) -> None:
-        while self._saved:
-            storage, saved = self._saved[-1]
-            storage.resize_(len(saved))
-            _bytes_of(storage).copy_(saved)
-            self._saved.pop()
-
-
-def _bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

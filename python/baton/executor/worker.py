@@ -12,7 +12,7 @@ from baton.device.host_memory import check_host_room
 from baton.device.platforms import Capture, Platform
 from baton.executor.build import ExecutorBuilder
 from baton.executor.device import choose_platform
-from baton.executor.memory import MemorySaver
+from baton.executor.memory_saver import MemorySaver
 from baton.executor.profiler import Profiler
 from baton.executor.warm_up import warm_up
 from baton.models.config import ModelConfig
