@@ -12,6 +12,7 @@ from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.device.platforms import Capture, gpu_of, platform_of
+from baton.executor.cache_binder import CacheBinder
 from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.denoiser import Denoiser
 from baton.executor.device import collective_backend
@@ -19,7 +20,7 @@ from baton.executor.draft_plan import DraftPlan, drafting_rules, plan_draft, wit
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
 from baton.executor.hisparse import HiSparsePool, Placement, place_fields
-from baton.executor.kv_pool import CacheBinder, KVPool
+from baton.executor.kv_pool import KVPool
 from baton.executor.memory import piecewise_tokens, pool_size
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable

@@ -10,8 +10,8 @@ from torch import Tensor
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
 from baton.executor.batch_layout import BatchLayout
+from baton.executor.cache_binder import LayerCaches
 from baton.executor.cuda_graph import GraphRecorder
-from baton.executor.kv_pool import LayerCaches
 from baton.executor.piecewise_graphs import PiecewiseGraphs
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import Attend, AttentionMetadata, prepare

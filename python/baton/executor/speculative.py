@@ -18,8 +18,8 @@ from baton.core.plan import DpMetadata, Plan, Span
 from baton.device.platforms import Launch
 from baton.device.tensors import Indices, offsets, pinned, positions_in_runs, upload
 from baton.executor.batch_layout import BatchLayout
+from baton.executor.cache_binder import LayerCaches
 from baton.executor.cuda_graph import GraphRecorder
-from baton.executor.kv_pool import LayerCaches
 from baton.executor.model_runner import ModelRunner
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Sampler

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from baton.config.hisparse import HiSparseConfig
+from baton.executor.cache_binder import CacheBinder
 from baton.executor.hisparse import HiSparsePool, place_fields
-from baton.executor.kv_pool import CacheBinder, KVPool
+from baton.executor.kv_pool import KVPool
 from baton.executor.request_table import RequestTable
 from baton.layers.attention.base import prepare, upload_metadata
 from baton.layers.attention.baton_kernels import BatonAttention, TritonMlaKernels
