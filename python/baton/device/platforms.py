@@ -8,7 +8,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from baton_kernel.limits import Limits, limits_of
 
 Launch = Callable[[], None]
 Capture = Callable[[Launch], Launch]  # records a function's launches, and returns the function that replays them
+OnStream = Callable[[], AbstractContextManager[None]]  # launches its body's work on a stream, and then waits for it
 
 _pinned_for_good: list[Tensor] = []  # the driver would go on using the pages of one that had been freed
 
@@ -73,6 +74,10 @@ class Platform:
 
     def synchronize(self) -> None:
         pass
+
+    def side_stream(self) -> OnStream:
+        """A new stream, on which one thread runs copies beside the model's steps."""
+        return nullcontext
 
     def release_cached_memory(self) -> None:
         """Gives freed memory back to the system. glibc would keep all that lies below anything still in use."""
@@ -154,8 +159,8 @@ class CudaPlatform(Platform):
         self.release_cached_memory()
         return GpuMemory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device))
 
-    def side_stream(self) -> "SideStream":
-        return SideStream(self)
+    def side_stream(self) -> OnStream:
+        return SideStream(self).run
 
     def graph_capture(self) -> Capture:
         return GraphCapture()

@@ -11,7 +11,7 @@ from baton.config.hisparse import read_hisparse
 from baton.config.server_args import ServerArgs
 from baton.core.config import SchedulerConfig
 from baton.core.kv_cache.layout import KVCacheLayout
-from baton.device.platforms import Capture, gpu_of, platform_of
+from baton.device.platforms import Capture, Platform, gpu_of, platform_of
 from baton.executor.cache_binder import CacheBinder
 from baton.executor.cuda_graph import GraphRecorder, plan_graphs
 from baton.executor.denoiser import Denoiser
@@ -87,7 +87,7 @@ class ExecutorBuilder:
         self._args = args = with_trained_drafts(args, folder)
         self._mesh, self._selector, self._platform = mesh, selector, selector.platform
         rank_info, platform, is_dummy = mesh.rank_info, selector.platform, args.load_format == "dummy"
-        self._dtype = dtype = _choose_dtype(args, config, platform.device)
+        self._dtype = dtype = _choose_dtype(args, config, platform)
         self._own_kind = own_kind = choose_own_kernels(selector, args, dtype, mesh.rank_info.rank)
         context = _build_context(args, config, folder, mesh, platform.device, dtype, own_kind)
         if args.maps_experts:
@@ -317,11 +317,11 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _choose_dtype(args: ServerArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
+def _choose_dtype(args: ServerArgs, config: ModelConfig, platform: Platform) -> torch.dtype:
     name = args.dtype
     if name == "auto":
         # A CPU computes fastest in fp32. Its own kernels still keep the weights in the checkpoint's 16 bits.
-        name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
+        name = "float32" if not platform.is_gpu else "float16" if config.dtype == "float16" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

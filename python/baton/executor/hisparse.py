@@ -12,7 +12,6 @@ reach it at the same addresses as the host does. A field is read in one of three
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from baton.config.hisparse import HiSparseConfig
 from baton.core.kv_cache.layout import DRAFT_PREFIX, FIRST_BLOCK, HOLE, CacheField, KVCacheLayout
-from baton.device.platforms import gpu_of, platform_of
+from baton.device.platforms import platform_of
 from baton.device.tensors import download, upload
 from baton.executor.kv_pool import KVPool
 from baton.models.config import ModelConfig
@@ -106,7 +105,7 @@ class HiSparsePool(KVPool):
     ) -> None:
         """The first `rows` get hot buffers. A trial's pool is poisoned and on the device, as pinning is for good."""
         self._is_trial, self._platform = is_trial, platform_of(device)
-        self._on_side_stream = gpu_of(device).side_stream().run if self._platform.is_gpu else nullcontext
+        self._on_side_stream = self._platform.side_stream()
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)

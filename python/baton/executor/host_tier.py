@@ -1,8 +1,6 @@
 """The host tier's memory on a rank, and the copies between it and the KV pool."""
 
 import ctypes
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from baton.core.kv_cache.copies import coalesce
 from baton.core.kv_cache.layout import FIRST_BLOCK
 from baton.core.kv_cache.tier_calls import CopyBlocks
 from baton.device.host_memory import check_host_room
-from baton.device.platforms import Platform, gpu_of
+from baton.device.platforms import Platform, platform_of
 from baton.executor.kv_pool import KVPool
 from baton.parallel.groups import GroupCoordinator
 from baton.utils.errors import StartupError
@@ -34,9 +32,8 @@ class HostBlocks:
         check_host_room(len(args.local_ranks) * size_bytes, "The host tier (--hicache-size or --hicache-ratio)")
         world.all_reduce_min(0, platform.device)
         self.blocks = platform.host_buffer(size_bytes).view(-1, block_bytes)
-        self._streams: list[Callable[[], AbstractContextManager[None]]] = [
-            gpu_of(platform.device).side_stream().run if kv_pool.blocks.is_cuda else nullcontext for _ in range(2)
-        ]
+        # HiSparse's pool is in host memory, whatever the rank's device.
+        self._streams = [platform_of(kv_pool.blocks.device).side_stream() for _ in range(2)]
 
     @torch.inference_mode()
     def copy(self, command: CopyBlocks) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from baton.device.platforms import Platform
 from baton.utils.admin_messages import StartProfile
 
 logger = logging.getLogger(__name__)
@@ -22,9 +23,9 @@ def phase(name: str) -> AbstractContextManager[object]:
 class Profiler:
     """Records one trace at a time. Only the thread that launches steps may use it: torch records no other."""
 
-    def __init__(self, device: torch.device, rank_name: str) -> None:
+    def __init__(self, platform: Platform, rank_name: str) -> None:
         self._rank_name = rank_name
-        self._has_gpu = device.type == "cuda"
+        self._has_gpu = platform.is_gpu
         self._trace: StartProfile | None = None
         self._recording: profile | None = None
         self._steps = 0

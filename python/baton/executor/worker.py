@@ -65,7 +65,7 @@ class RankWorker:
         self.kernels = selector.choices()
         self.updater = Updater(context.parameters, config, sharing)
         self.memory_saver = MemorySaver(context.parameters, self.kv_pool, builder.recorder, self._ranks_on_host)
-        self.profiler = Profiler(self.platform.device, _name_in_traces(args, self.rank_info))
+        self.profiler = Profiler(self.platform, _name_in_traces(args, self.rank_info))
         self._trainer_groups: dict[str, TrainerGroup] = {}
 
     def warm_up(self) -> None:

@@ -96,7 +96,7 @@ class TrainerGroup:
     """This rank's membership of a trainer's process group, which is outside the mesh and torch's registry."""
 
     def __init__(self, request: JoinGroup, rank: int, device: torch.device) -> None:
-        if request.backend == "nccl" and device.type != "cuda":
+        if request.backend == "nccl" and not platform_of(device).is_gpu:
             raise ValueError("the nccl backend needs a GPU; use gloo")
         self._timeout = timedelta(seconds=request.timeout_s)
         self._device = device

@@ -49,7 +49,7 @@ class Copier:
     """Runs the copy kernel on a side CUDA stream, beside the model's steps. It is for one thread at a time."""
 
     def __init__(self, device: torch.device, kernel: CopyPieces) -> None:
-        self.on_side_stream = gpu_of(device).side_stream().run
+        self.on_side_stream = gpu_of(device).side_stream()
         self._device = device
         self._kernel = kernel
 
