@@ -4,8 +4,6 @@ Objects pass through buffers of this back end's own. Bytes can land in those aft
 reaches the client's ports can read and write them, so the host tier itself is never registered.
 """
 
-import ctypes
-import importlib
 import logging
 import os
 import socket
@@ -24,6 +22,7 @@ from baton.core.kv_cache.tier_calls import Fault
 from baton.storage.backend import Bytes, StoreError, cut
 from baton.storage.options import MooncakeOptions
 from baton.utils.errors import StartupError
+from baton.utils.mooncake import explain_import_error, import_mooncake
 from baton.utils.net import advertised_host, is_loopback
 
 logger = logging.getLogger(__name__)
@@ -32,15 +31,11 @@ RETRY_INTERVAL_S = 2.0  # calls fail at once for so long after the master has fa
 _SETUP_INTERVAL_S = 60.0  # after a failed set-up, which holds the GIL
 _PROBE_TIMEOUT_S = 1.0
 _DEFAULT_SETTINGS = {
-    "MC_LOG_LEVEL": "ERROR",
     "MC_YLT_LOG_LEVEL": "critical",
     "MC_RPC_TIMEOUT_MS": "3000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
-    "MC_TCP_PROGRESS_TIMEOUT_SEC": "3",
-    "MC_TCP_STATUS_TIMEOUT_SEC": "3",
 }
-_GLOG_LEVEL_SYMBOL, _GLOG_FATAL = "_ZN3fLI17FLAGS_minloglevelE", 3
 _MIN_BUFFER_BYTES = 8 << 20
 _MIN_SEGMENT_BYTES = 16 << 20
 # Mooncake's error codes.
@@ -62,15 +57,9 @@ class MooncakeBackend:
         for name, value in _DEFAULT_SETTINGS.items():
             os.environ.setdefault(name, value)
         try:
-            self._library = importlib.import_module("mooncake.store")
+            self._library = import_mooncake("store")
         except ImportError as error:
-            raise StartupError(
-                f"The mooncake store cannot load Mooncake ({' '.join(str(error).split())}): install "
-                "baton-llm[mooncake] (CUDA 13), baton-llm[mooncake-cuda12] or baton-llm[mooncake-cpu]."
-            ) from None
-        if os.environ["MC_LOG_LEVEL"] == "ERROR":  # its quietest setting still logs each key that fails
-            with suppress(ValueError):
-                ctypes.c_int.in_dll(ctypes.CDLL(self._library.__file__), _GLOG_LEVEL_SYMBOL).value = _GLOG_FATAL
+            raise StartupError(f"The mooncake store cannot start. {explain_import_error(error)}.") from None
         self._options = options
         self._host = options.local_host or advertised_host(host)
         self._segment_bytes = options.segment_bytes // ranks

@@ -1,9 +1,9 @@
 """The `mooncake` back end, against the real master."""
 
 import struct
-import sys
 import time
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -162,8 +162,15 @@ def test_a_closed_store_is_a_fault(worker):
 
 
 @pytest.mark.stage("cpu")
-def test_a_missing_package_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mooncake.store", None)
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (ModuleNotFoundError("No module named 'mooncake'"), r"install one of baton-llm\[mooncake\]"),
+        (ImportError("libibverbs.so.1: cannot open shared object file"), "libibverbs1"),
+    ],
+)
+def test_a_missing_library_is_named(monkeypatch, error, advice):
+    monkeypatch.setattr("baton.utils.mooncake.importlib", Mock(import_module=Mock(side_effect=error)))
     monkeypatch.setattr("os.environ", {})
-    with pytest.raises(StartupError, match=r"install baton-llm\[mooncake\]"):
+    with pytest.raises(StartupError, match=advice):
         Ranks(read_store_options("mooncake", "{}", {"MOONCAKE_MASTER": f"{HOST}:1"}), plain())

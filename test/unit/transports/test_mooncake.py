@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from baton.disaggregation.transports.base import TransportError
-from baton.disaggregation.transports.mooncake import MooncakeDescription, explain_import_error
+from baton.disaggregation.transports.mooncake import MooncakeDescription
+from baton.utils.mooncake import explain_import_error
 from support.stages import require
 from unit.transports import conformance
 from unit.transports.peers import HOST

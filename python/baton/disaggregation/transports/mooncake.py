@@ -4,9 +4,6 @@ Its batch calls spin a core while they wait, and report a failure while other pi
 is a transfer of its own, whose status is final, and a read ends once every piece that it started has ended.
 """
 
-import contextlib
-import ctypes
-import importlib
 import logging
 import os
 import secrets
@@ -20,27 +17,13 @@ import msgspec
 
 from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, cut
 from baton.disaggregation.transports.channel import Extent, PipelinedReader, ThreadedTransport, poll_while
+from baton.utils.mooncake import explain_import_error, import_mooncake
 
 logger = logging.getLogger(__name__)
 
 KERNEL_MODULES_FOLDER = Path("/sys/module")
 
 _PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem")
-_DEFAULT_SETTINGS = {
-    "MC_LOG_LEVEL": "ERROR",
-    # Nothing cancels a read, so these decide how long a frozen peer keeps its destination out of use.
-    "MC_TCP_PROGRESS_TIMEOUT_SEC": "3",
-    "MC_TCP_STATUS_TIMEOUT_SEC": "3",
-}
-_GLOG_LEVEL_SYMBOL = "_ZN3fLI17FLAGS_minloglevelE"
-_GLOG_FATAL = 3
-_EXTRAS = "baton-llm[mooncake] (CUDA 13), baton-llm[mooncake-cuda12] or baton-llm[mooncake-cpu]"
-_DEBIAN_PACKAGES = {
-    "libibverbs.so": "libibverbs1",
-    "libmlx5.so": "ibverbs-providers",
-    "libnuma.so": "libnuma1",
-    "libcurl.so": "libcurl4",
-}
 # Pieces in flight to one peer. Those queued for a frozen TCP peer time out four at a time, so they are few.
 _WINDOW_PIECES = {"tcp": 16, "rdma": 256}
 _MAX_PIECE_BYTES = 4 << 20  # bounds what is still to land after an interruption
@@ -48,19 +31,9 @@ _TRIAL_PIECES = 8
 _COMPLETED, _FAILED = 1, -1
 
 
-def explain_import_error(error: ImportError) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return f"Mooncake is not installed: install one of {_EXTRAS}"
-    cause = " ".join(str(error).split())
-    for library, package in _DEBIAN_PACKAGES.items():
-        if library in cause:
-            return f"Mooncake needs the system library {library}: install it (on Debian or Ubuntu, {package})"
-    return f"Mooncake does not load ({cause}): install the one of {_EXTRAS} that fits this host"
-
-
 def import_library() -> Any:
     try:
-        return importlib.import_module("mooncake.engine")
+        return import_mooncake("engine")
     except ImportError as error:
         raise TransportError(explain_import_error(error)) from error
 
@@ -69,15 +42,7 @@ def addresses_gpus(library: Any) -> bool:
     return bool(library.SUPPORT_CUDA or library.SUPPORT_HIP)
 
 
-def _silence(library: Any) -> None:
-    """Raises glog's own level, since Mooncake's quietest setting still logs each start and each failed piece."""
-    with contextlib.suppress(ValueError):
-        ctypes.c_int.in_dll(ctypes.CDLL(library.__file__), _GLOG_LEVEL_SYMBOL).value = _GLOG_FATAL
-
-
 def _load(memory: Memory, options: TransportOptions) -> Any:
-    for name, value in _DEFAULT_SETTINGS.items():
-        os.environ.setdefault(name, value)
     # Unless it is told to use DMA-BUF, it registers GPU memory in a way that needs one of these.
     if not any((KERNEL_MODULES_FOLDER / module).exists() for module in _PEER_MEMORY_MODULES):
         os.environ.setdefault("WITH_NVIDIA_PEERMEM", "0")
@@ -89,8 +54,6 @@ def _load(memory: Memory, options: TransportOptions) -> Any:
     else:
         os.environ["MC_FORCE_TCP"] = "1"
     library = import_library()
-    if os.environ["MC_LOG_LEVEL"] == "ERROR":
-        _silence(library)
     if memory.cuda_device is not None and not addresses_gpus(library):
         raise TransportError(
             "this build of Mooncake cannot address GPU memory: "
