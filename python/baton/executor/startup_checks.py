@@ -151,9 +151,7 @@ class GraphCheck:
 
     def holds(self) -> bool:
         """Whether no rank has found graphs wrong so far."""
-        self._selector.use(self._operation)
-        self._selector.agree()
-        return self._selector.choose(self._operation)
+        return self._selector.choose_together(self._operation)
 
     def capture(self, launch: Launch) -> Launch:
         """Captures a launch. After a failure it still runs each once, as the other ranks' collectives expect."""

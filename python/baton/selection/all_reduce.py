@@ -62,18 +62,13 @@ def tune_all_reduce(selector: Selector, mesh: Mesh, dtype: torch.dtype, flag: st
     buffer, symmetric = SymmetricBuffer(group.handle), Implementation("symmetric_memory", lambda: True)
     set_up = Operation("all_reduce", [symmetric, Implementation("nccl", lambda: False)], shapes, flag)
 
-    def holds() -> bool:
-        selector.use(set_up)
-        selector.agree()
-        return selector.choose(set_up)
-
-    if not holds():
+    if not selector.choose_together(set_up):
         return
     with _ending_a_hang(partial(selector.remember_failure, set_up, symmetric, "it hung at start-up")):
         for step in (partial(buffer.allocate, _TIMED_KIB[-1] << 10, dtype, device), buffer.rendezvous):
             with selector.attempt(set_up, symmetric):
                 step()
-            if not holds():
+            if not selector.choose_together(set_up):
                 return
         implementations: list[Implementation[AllReduce]] = [
             Implementation("one_shot", lambda: buffer.one_shot),

@@ -101,6 +101,12 @@ class Selector:
         self.use(operation)
         return self.first(operation).loaded
 
+    def choose_together(self, operation: Operation[T]) -> T:
+        """Like `choose`, after adopting what the other ranks have rejected. Every rank must call it."""
+        self.use(operation)
+        self.agree()
+        return self.choose(operation)
+
     def uses(self, operation: Operation[Any]) -> bool:
         return operation in self._used
 

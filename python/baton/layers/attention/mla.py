@@ -46,6 +46,17 @@ class MlaKernels(Protocol):
         """Plans one chunk, given the block of each of its keys and the place in that block."""
 
 
+def absorb_queries(q_nope: Tensor, up: Tensor) -> Tensor:
+    """Projects queries [tokens, heads, nope] into the latent's space, by the key part of `up`."""
+    return torch.bmm(q_nope.transpose(0, 1), up[:, : q_nope.shape[2]]).transpose(0, 1)
+
+
+def expand_values(latents: Tensor, up: Tensor, out: Tensor) -> Tensor:
+    """Projects attended latents into `out` [tokens, heads, value], by the value part of `up`."""
+    torch.bmm(latents.transpose(0, 1), up[:, -out.shape[2] :].transpose(1, 2), out=out.transpose(0, 1))
+    return out
+
+
 class MlaBackend:
     """The MLA back end. It chooses each sequence's path, and cuts the work into chunks of bounded memory."""
 
@@ -62,10 +73,8 @@ class MlaBackend:
         attend, nope_dim = self._kernels.absorbed(sequences, in_graph=in_graph), self._mla.nope_dim
 
         def absorb(q: Tensor, cache: Tensor, up: Tensor, out: Tensor | None = None, *_: Tensor) -> Tensor:
-            q_latent = torch.bmm(q[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
-            latents, out = attend(q_latent, q[..., nope_dim:], cache), self._output(q, out)
-            torch.bmm(latents.transpose(0, 1), up[:, nope_dim:].transpose(1, 2), out=out.transpose(0, 1))
-            return out
+            latents = attend(absorb_queries(q[..., :nope_dim], up), q[..., nope_dim:], cache)
+            return expand_values(latents, up, self._output(q, out))
 
         return absorb
 

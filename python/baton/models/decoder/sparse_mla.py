@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton.layers.attention.mla import absorb_queries, expand_values
 from baton.layers.attention.sparse import choose_keys, swapped_in
 from baton.layers.forward_batch import ForwardBatch, StepMetadata
 from baton.models.architecture import IndexerConfig, ModelConfig
@@ -116,8 +117,7 @@ class SparseMlaAttention(AttentionMixer):
         """MLA's absorbed path. The other would expand every cached token, chosen or not."""
         kernels, nope_dim, up = self._kernels, self._mla.nope_dim, self._weights.up
         q_rope = kernels.rotate_heads(queries[..., nope_dim:], places, self._ropes[0], None, None)
-        q_latent = torch.bmm(queries[..., :nope_dim].transpose(0, 1), up[:, :nope_dim]).transpose(0, 1)
+        q_latent = absorb_queries(queries[..., :nope_dim], up)
         latents = kernels.sparse_attention(q_latent, q_rope, places, self._scale, None, keys, None)
         out = queries.new_empty((*queries.shape[:2], self._mla.value_dim)) if out is None else out
-        torch.bmm(latents.transpose(0, 1), up[:, nope_dim:].transpose(1, 2), out=out.transpose(0, 1))
-        return out
+        return expand_values(latents, up, out)
