@@ -109,7 +109,7 @@ def measure(setup: DispatchSetup, mesh: Mesh, device: torch.device, backend: str
     own_combine_s = time_s(partial(arrived.combine, x.new_zeros(arrived.x.shape)))
     own_copies = sum(len(set(owners)) for owners in (experts // (setup.experts // setup.ranks)).tolist())
 
-    of_ranks = mesh.world.gather(torch.tensor([own_dispatch_s, own_combine_s, own_copies], device=device))
+    of_ranks = mesh.world.all_gather(torch.tensor([own_dispatch_s, own_combine_s, own_copies], device=device))
     (dispatch_s, combine_s), copies = of_ranks[:, :2].amax(dim=0).tolist(), of_ranks[:, 2].mean().item()
     return {
         "dispatcher": f"deepep {mode}" if backend == "deepep" else "all-to-all",

@@ -166,7 +166,7 @@ def nccl_group():
 @pytest.mark.stage("1-gpu")
 def test_a_graph_replays_collectives_on_new_values(nccl_group):
     x, gathered = torch.zeros(8, device="cuda"), torch.zeros((1, 8), device="cuda")
-    replay = GraphCapture()(lambda: gathered.copy_(nccl_group.gather(nccl_group.all_reduce(x + 1))))
+    replay = GraphCapture()(lambda: gathered.copy_(nccl_group.all_gather(nccl_group.all_reduce(x + 1))))
     for value in (3, 5):
         x.fill_(value)
         replay()

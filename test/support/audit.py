@@ -27,7 +27,7 @@ class StepAudit:
         assert executor.graph_steps == graph_steps + 1
         tokens, target = sum(span.length for span in plan.spans), executor.target
         is_whole = bool(target.replayed.graph_size)
-        is_short = tokens <= min(256, target.graphs.replays.largest) and not target.caches.states
+        is_short = tokens <= min(256, target.graphs.graph_set.largest) and not target.caches.states
         if max(span.end for span in plan.spans) * tokens <= 65_536 or tokens == len(plan.spans):
             assert is_whole == (is_short or tokens == len(plan.spans))
         (self.graph_batches if is_whole else self.piecewise_steps).append(tokens)

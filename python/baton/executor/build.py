@@ -19,7 +19,7 @@ from baton.executor.device import collective_backend
 from baton.executor.draft_plan import DraftPlan, drafting_rules, plan_draft, with_trained_drafts
 from baton.executor.executor import Executor
 from baton.executor.grammar import GrammarManager
-from baton.executor.hisparse import HiSparsePool, Placement, place_fields
+from baton.executor.hisparse import FieldPlacement, HiSparsePool, place_fields
 from baton.executor.kv_pool import KVPool
 from baton.executor.memory import piecewise_tokens, pool_size
 from baton.executor.model_runner import ModelRunner
@@ -57,7 +57,7 @@ from baton.selection.all_reduce import choose_all_reduce
 from baton.selection.attention import AttentionOperations
 from baton.selection.kernels import KernelOperations
 from baton.selection.selector import Selector
-from baton.selection.timing import keeping_busy
+from baton.selection.timing import shared_timing_lock
 from baton.utils.errors import StartupError
 from baton.utils.grammar import Vocabulary
 from baton.utils.modes import Mode
@@ -120,7 +120,7 @@ class ExecutorBuilder:
         )
         self._kernels = KernelOperations(selector, context.kernels, dtype, self._shapes, own_kind, unwanted)
         self._draft: tuple[DraftPlan, Draft] | None = None
-        with keeping_busy(platform):
+        with shared_timing_lock(platform):
             self._target = load_model(context, None if is_dummy else folder, hasher)
             if draft is not None and rank_info.is_last_stage:
                 self._draft = draft, load_draft(draft.config, draft.context, context, self._target, is_dummy)
@@ -142,7 +142,7 @@ class ExecutorBuilder:
         prove_kernels(selector, self._kernels, self._attention, small, trial_executor)
         choose_gemms(selector, self.context, not self._args.writes_replies)
         platform.release_cached_memory()  # or the KV pool would not find its room in one piece
-        with keeping_busy(platform):
+        with shared_timing_lock(platform):
             binder = self._allocate(self.scheduler_config)
             return self._with_graphs(binder, capture, vocabulary) or self._executor(binder, None, vocabulary)
 
@@ -338,7 +338,7 @@ def _divide_memory(
     context: BuildContext,
     layout: KVCacheLayout,
     mesh: Mesh,
-    hisparse: Placement | None = None,
+    hisparse: FieldPlacement | None = None,
     draft: DraftPlan | None = None,
 ) -> tuple[SchedulerConfig, int]:
     """Returns the scheduler's limits, and the most tokens in a piecewise graph. All ranks get the same."""

@@ -75,18 +75,18 @@ class GraphRecorder:
         return graph_sizes(self.decode_tokens) if self.pads else range(1, self.decode_tokens + 1)
 
     def record(self, sizes: Sequence[int], launch_for: Callable[[int], Launch]) -> GraphSet:
-        self._all.append(replays := GraphSet(sizes, launch_for))
-        replays.record(self.capture)
-        return replays
+        self._all.append(graph_set := GraphSet(sizes, launch_for))
+        graph_set.record(self.capture)
+        return graph_set
 
     def erase(self) -> None:
-        for replays in self._all:
-            replays.graphs.clear()
+        for graph_set in self._all:
+            graph_set.graphs.clear()
 
     def record_again(self) -> None:
         """Call `erase` first: when a graph goes, so does the cuBLAS workspace of its whole stream."""
-        for replays in self._all:  # a graph that follows another meets what that one's capture has left
-            replays.record(self.capture)
+        for graph_set in self._all:  # a graph that follows another meets what that one's capture has left
+            graph_set.record(self.capture)
 
 
 def plan_graphs(

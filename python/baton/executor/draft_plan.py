@@ -83,7 +83,7 @@ def _hashes(draft: DraftConfig, mesh: Mesh, ranks_on_host: int, device: torch.de
     """Hashes a draft's tensors. Every stage needs that for its layout, and so before anything loads."""
     node = on_node(mesh.rank_info, ranks_on_host)
     own = hash_tensors(read_draft_checkpoint(draft), share_among(node, mesh.rank_info))
-    gathered = mesh.world.gather_bytes(msgpack.encode(own), device)
+    gathered = mesh.world.all_gather_bytes(msgpack.encode(own), device)
     return tensor_hashes(msgpack.decode(gathered[rank_info.rank], type=Terms) for rank_info in node)
 
 

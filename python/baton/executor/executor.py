@@ -23,7 +23,7 @@ from baton.executor.nan_check import NanCheck
 from baton.executor.profiler import phase
 from baton.executor.request_table import RequestTable
 from baton.executor.sampler import Pooler, Sampler, SamplerOutput
-from baton.executor.speculative import Drafter, StateRollback, Verified
+from baton.executor.speculative import Drafter, StateRollback, VerifiedStep
 from baton.parallel.groups import Pipe
 
 
@@ -137,7 +137,7 @@ class Executor:
         samples = layout.samples > 0
         with phase("draft"):
             self._note_ends(layout.rows[samples], layout.next_positions[samples], accepted)
-            step = Verified(plan, dp_metadata, layout, hidden, *self._proposing(layout, accepted))
+            step = VerifiedStep(plan, dp_metadata, layout, hidden, *self._proposing(layout, accepted))
             drafts = self.drafter.propose(step)
             return tuple if drafts is None else partial(_by_span, download(drafts), layout.proposes[samples])
 

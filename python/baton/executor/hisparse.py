@@ -37,7 +37,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
-class Placement:
+class FieldPlacement:
     """What the device keeps of a rank's cache fields."""
 
     layout: KVCacheLayout
@@ -72,7 +72,7 @@ class Placement:
 
 def place_fields(
     options: HiSparseConfig, layout: KVCacheLayout, types: CacheTypes, target: ModelConfig, draft: ModelConfig | None
-) -> Placement:
+) -> FieldPlacement:
     if target.indexer is None or not target.indexer.layers:
         raise StartupError(f"--enable-hisparse needs sparse attention, which {target.architecture} does not have.")
     size, slots = options.buffer_size(target.indexer.top_k), {}
@@ -87,7 +87,7 @@ def place_fields(
         if spec := specs.get((field.name.startswith(DRAFT_PREFIX), field.name.split()[-1])):
             slots[field] = size if spec.window is None else spec.window + MAX_RUN_TOKENS - 1
     key_tokens = max(spec.ratio for spec in specs.values())
-    return Placement(layout, size, slots, int(options.host_to_device_ratio * size * key_tokens))
+    return FieldPlacement(layout, size, slots, int(options.host_to_device_ratio * size * key_tokens))
 
 
 class HiSparsePool(KVPool):
@@ -95,7 +95,7 @@ class HiSparsePool(KVPool):
 
     def __init__(
         self,
-        placement: Placement,
+        placement: FieldPlacement,
         capacity_blocks: int,
         rows: int,
         device: torch.device,

@@ -13,7 +13,7 @@ from baton.device.tensors import SCRATCH_BYTES
 from baton.executor.cuda_graph import piecewise_sizes
 from baton.executor.denoiser import MAX_TOKENS_AT_ONCE
 from baton.executor.device import ranks_sharing
-from baton.executor.hisparse import Placement
+from baton.executor.hisparse import FieldPlacement
 from baton.executor.logprobs import scoring_bytes
 from baton.models.context import BuildContext
 from baton.models.mixers import activations_per_token, recurrent_mixer
@@ -61,7 +61,7 @@ def pool_size(
     chunk: int,
     requests: int,
     piecewise: int,
-    hisparse: Placement | None,
+    hisparse: FieldPlacement | None,
 ) -> tuple[int, int]:
     """The KV pool's blocks, beside the largest step of a DP rank, and how many requests may run with it.
 

@@ -166,17 +166,17 @@ class DecodeGraphs:
         self._live = torch.zeros(largest, dtype=torch.bool, device=self._device)
         self._incoming = None if incoming is None else incoming.new_zeros((largest, incoming.shape[1]))
         self._outputs: list[Tensor] = []
-        self.replays = recorder.record(recorder.decode_sizes, self._launch_for)
+        self.graph_set = recorder.record(recorder.decode_sizes, self._launch_for)
 
     def size_for(self, layout: BatchLayout, tokens: int, is_decode: bool) -> int:
         """The size of the graph that should run a pass, or 0 if none should."""
-        if tokens > self.replays.largest:
+        if tokens > self.graph_set.largest:
             return 0
         if not is_decode:
             rereads = int(((layout.lengths - 1) * (layout.starts + layout.lengths)).sum())
             if tokens > self._prompt_tokens or rereads > _MAX_REREAD_TOKENS:
                 return 0
-        return self.replays.size_for(tokens)
+        return self.graph_set.size_for(tokens)
 
     def token_counts(self, size: int) -> GlobalTokenCounts:
         return GlobalTokenCounts((size,) * self._dp_groups, self._live[:size])
@@ -186,7 +186,7 @@ class DecodeGraphs:
         self._stage(size, layout)
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(layout)] = incoming
-        self.replays.replay(size)
+        self.graph_set.replay(size)
         return [output[: len(layout)] for output in self._outputs]
 
     def to_sample(self, size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -45,7 +45,7 @@ class PiecewiseGraphs:
         self._incoming = None if incoming is None else incoming.new_zeros((largest, incoming.shape[1]))
         self._hidden: Tensor | None = None
         self._step, self._tokens = _NO_STEP, 0  # of the pass that is being replayed, without its padding
-        self.replays = recorder.record(piecewise_sizes(largest, self._expert_tokens), self._launch_for)
+        self.graph_set = recorder.record(piecewise_sizes(largest, self._expert_tokens), self._launch_for)
 
     def size_for(self, own_tokens: int, most_tokens: int) -> int:
         """The size that should run a pass, or 0 if none should. `most_tokens` are those of the fullest DP group.
@@ -54,9 +54,9 @@ class PiecewiseGraphs:
         takes the smallest that leaves the experts out.
         """
         if most_tokens <= self._expert_tokens:
-            return self.replays.size_for(most_tokens)
+            return self.graph_set.size_for(most_tokens)
         tokens = max(own_tokens, self._expert_tokens + 1)
-        return self.replays.size_for(tokens) if own_tokens and tokens <= self.replays.largest else 0
+        return self.graph_set.size_for(tokens) if own_tokens and tokens <= self.graph_set.largest else 0
 
     def token_counts(self, size: int, real: tuple[int, ...]) -> GlobalTokenCounts:
         """What the dispatcher sees: the padded counts if the graph holds it, and else the real ones."""
@@ -73,7 +73,7 @@ class PiecewiseGraphs:
             self._incoming[:tokens] = incoming
         self._step, self._tokens = step, tokens
         try:
-            self.replays.replay(size)
+            self.graph_set.replay(size)
         finally:
             self._step, self._tokens = _NO_STEP, 0
         assert self._hidden is not None

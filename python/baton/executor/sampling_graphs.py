@@ -38,10 +38,11 @@ class SamplingGraphs:
         self._kernels = kernels
         self._floats = history.new_ones((len(_FLOATS), len(history)), dtype=torch.float32)
         self._integers = history.new_zeros((len(_INTEGERS), len(history)), dtype=torch.int64)
-        self._tokens = history.new_zeros(decode.replays.largest, dtype=torch.int64)
-        self._statistics = history.new_zeros((decode.replays.largest, 3), dtype=torch.float32)
+        self._tokens = history.new_zeros(decode.graph_set.largest, dtype=torch.int64)
+        self._statistics = history.new_zeros((decode.graph_set.largest, 3), dtype=torch.float32)
         self._graphs = {
-            kind: recorder.record(decode.replays.sizes, partial(self._launch_for, kind)) for kind in reversed(Sampling)
+            kind: recorder.record(decode.graph_set.sizes, partial(self._launch_for, kind))
+            for kind in reversed(Sampling)
         }
 
     def sample(self, count: int, size: int, settings: NDArray[np.void], kind: Sampling) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ _NGRAM_LOOKBACK = 8192
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifiedStep:
     """A step whose tokens have been sampled into their rows, as a drafter gets it."""
 
     plan: Plan
@@ -50,7 +50,7 @@ class Drafter(Protocol):
 
     runners: Sequence[ModelRunner]
 
-    def propose(self, step: Verified) -> Tensor | None:
+    def propose(self, step: VerifiedStep) -> Tensor | None:
         """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too.
 
         In what it returns, those that are not worth verifying are negative.
@@ -64,7 +64,7 @@ class NgramDrafter:
         self._history = table.tokens
         self.runners: Sequence[ModelRunner] = ()
 
-    def propose(self, step: Verified) -> Tensor | None:
+    def propose(self, step: VerifiedStep) -> Tensor | None:
         if not len(step.proposing):
             return None
         layout, latest, device = step.layout, step.latest[:, None], self._history.device
@@ -96,7 +96,7 @@ class ModelDrafter:
         self._is_shared = is_shared
         self._history = runner.table.tokens
 
-    def propose(self, step: Verified) -> Tensor | None:
+    def propose(self, step: VerifiedStep) -> Tensor | None:
         if self._may_skip and not step.plan.proposes:
             return None
         if self._may_skip:
@@ -113,7 +113,7 @@ class ModelDrafter:
         missing = BatchLayout.for_model(rows[order], begins[order], counts[order], np.zeros_like(order))
         self.runner.forward(missing, (int(counts.sum()),), False, None)
 
-    def _follow_target(self, step: Verified) -> Tensor | None:
+    def _follow_target(self, step: VerifiedStep) -> Tensor | None:
         """Runs the step's tokens, rejected ones too. Returns each proposing span's features at its newest token."""
         layout, dp_metadata = step.layout, step.dp_metadata
         extra = layout.proposes * (1 - self._shift)
@@ -126,7 +126,7 @@ class ModelDrafter:
         origins = (offsets(layout.lengths + extra)[:-1] - layout.starts - self._shift)[step.proposing]
         return done.hidden.index_select(0, step.latest + upload(self._history.device, origins)[0])
 
-    def _run_ahead(self, step: Verified, features: Tensor | None) -> Tensor | None:
+    def _run_ahead(self, step: VerifiedStep, features: Tensor | None) -> Tensor | None:
         layout, chosen = step.layout, step.proposing
         rows, firsts = layout.rows[chosen], layout.firsts[chosen]
         bounds = (layout.starts + layout.lengths)[chosen] - self._shift
@@ -159,7 +159,7 @@ class BlockDrafter:
         self.runners: Sequence[ModelRunner] = writer, runner
         self._history, self._is_shared = runner.table.tokens, config.shares_experts
 
-    def propose(self, step: Verified) -> Tensor | None:
+    def propose(self, step: VerifiedStep) -> Tensor | None:
         if step.hidden is not None:
             by_token = step.layout.split()
             is_decode = len(by_token) == len(step.hidden)
@@ -183,12 +183,12 @@ class BlockDrafter:
         self._history[owners, positions] = drafts = drafts.int()
         return drafts if chances is None else drafts.masked_fill(chances.cumprod(1) < _LEAST_CHANCE, _NONE)
 
-    def _block_tokens(self, step: Verified) -> tuple[int, ...]:
+    def _block_tokens(self, step: VerifiedStep) -> tuple[int, ...]:
         """For each attention group that runs the blocks together with this one."""
         spans = step.dp_metadata.proposing if self._is_shared else (len(step.proposing),)
         return tuple(count * self._blocks.size for count in spans)
 
-    def _run_blocks(self, step: Verified, owners: Tensor, cells: Tensor) -> Tensor:
+    def _run_blocks(self, step: VerifiedStep, owners: Tensor, cells: Tensor) -> Tensor:
         """Returns hidden states as [proposing spans, block, ...]. Only the device knows where each block begins."""
         layout, chosen, size = step.layout, step.proposing, self._blocks.size
         self._history[owners, cells[:, 1:]] = torch.full_like(cells[:, 1:], self._blocks.mask_token, dtype=torch.int32)
@@ -215,7 +215,7 @@ class StateRollback:
         self._first_draft = np.full(table.padding_row, _NONE)  # for each row, the position of the first that is saved
         largest = recorder.decode_tokens if recorder else 0
         self._inputs = torch.zeros((2, largest), dtype=torch.int64, device=table.device)
-        self._replays = recorder.record(recorder.decode_sizes, self._launch_for) if recorder and largest else None
+        self._graph_set = recorder.record(recorder.decode_sizes, self._launch_for) if recorder and largest else None
 
     def _launch_for(self, size: int) -> Launch:
         self._inputs[0], self._inputs[1] = self._padding_row, 0
@@ -232,11 +232,11 @@ class StateRollback:
             return
         rows, device = layout.rows.repeat(accepted), self._inputs.device
         slots = self._caches.draft_slots(rows, positions_in_runs(np.ones_like(accepted), accepted))
-        if self._replays is None or len(rows) > self._replays.largest:
+        if self._graph_set is None or len(rows) > self._graph_set.largest:
             self._commit(*upload(device, rows, slots))
             return
         host = np.zeros(self._inputs.shape, np.int64)
         host[0] = self._padding_row
         host[:, : len(rows)] = rows, slots
         self._inputs.copy_(pinned(host, device), non_blocking=True)
-        self._replays.replay(self._replays.size_for(len(rows)))
+        self._graph_set.replay(self._graph_set.size_for(len(rows)))

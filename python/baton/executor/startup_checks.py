@@ -34,7 +34,7 @@ from baton.selection.attention import AttentionOperations
 from baton.selection.compare import MANY_ROUNDINGS, Mismatch, assert_close, tolerance_for
 from baton.selection.kernels import KernelOperations, cpp_obstacle
 from baton.selection.selector import Implementation, Operation, Selector
-from baton.selection.timing import keeping_busy
+from baton.selection.timing import shared_timing_lock
 from baton.utils.errors import StartupError
 from baton_kernel import KernelKind
 
@@ -133,7 +133,7 @@ def prove_kernels(
             run_eagerly(executor, config, batches, wipes=True)
         logger.debug("The comparison took %.1f s", time.monotonic() - started_s)
 
-    with keeping_busy(selector.platform):
+    with shared_timing_lock(selector.platform):
         selector.prove([*kernels.operations, *attention.operations], steps)
     kernels.settle()
     selector.platform.release_cached_memory()
@@ -174,10 +174,10 @@ class GraphCheck:
         batch = [DummyRequest(_SHORT_REQUEST_TOKENS - number, _DRAWN) for number in range(_BATCH)]
         target, comparisons = executor.target, []
         if target.graphs is not None:
-            comparisons.append(self._both_ways(executor, config, batch[: target.graphs.replays.largest]))
+            comparisons.append(self._both_ways(executor, config, batch[: target.graphs.graph_set.largest]))
         if target.piecewise is not None:
             with without_graphs(executor, keeps_piecewise=True):
-                comparisons.append(self._both_ways(executor, config, batch[: target.piecewise.replays.largest]))
+                comparisons.append(self._both_ways(executor, config, batch[: target.piecewise.graph_set.largest]))
         target.replays = 0
         tolerance = _TOLERANCE_OF_RANKS if ranks > 1 else tolerance_for(dtype, MANY_ROUNDINGS)
         with self._selector.attempt(self._operation, self._graphs):

@@ -16,7 +16,7 @@ from baton.core.tokens import packed
 from baton.device.platforms import platform_of
 from baton.executor.executor import Executor
 from baton.executor.sampler import Sampler
-from baton.selection.timing import keeping_busy
+from baton.selection.timing import shared_timing_lock
 
 _FIRST_PROMPT_TOKENS = 40
 _BATCH, _LONG_IN_BATCH = 32, (301, 70, 17)
@@ -46,7 +46,7 @@ _CPU_BATCHES: list[DummyBatch] = [[DummyRequest(_FIRST_PROMPT_TOKENS, params, n=
 def warm_up(executor: Executor, config: SchedulerConfig) -> None:
     """Runs every kernel once, so that no request waits for one to compile or load."""
     platform = platform_of(executor.device)
-    with keeping_busy(platform):
+    with shared_timing_lock(platform):
         run_eagerly(executor, config, every_size(config.chunk_tokens, executor) if platform.is_gpu else _CPU_BATCHES)
 
 

@@ -43,7 +43,7 @@ class GroupCoordinator:
         dist.all_reduce(x, group=self.handle)
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """All-gathers `x`, stacked along a new first dimension."""
         if self.handle is None:
             return x[None]
@@ -62,15 +62,15 @@ class GroupCoordinator:
         """Returns the minimum over the group. Synchronizes with the device."""
         if self.handle is None:
             return number
-        return int(self.gather(torch.tensor([number], dtype=torch.int64, device=device)).min())
+        return int(self.all_gather(torch.tensor([number], dtype=torch.int64, device=device)).min())
 
-    def gather_bytes(self, data: bytes, device: torch.device) -> list[bytes]:
+    def all_gather_bytes(self, data: bytes, device: torch.device) -> list[bytes]:
         """All-gathers byte strings of any lengths. Synchronizes with the device."""
         if self.handle is None:
             return [data]
-        sizes = self.gather(torch.tensor([len(data)], device=device)).flatten().tolist()
+        sizes = self.all_gather(torch.tensor([len(data)], device=device)).flatten().tolist()
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8).to(device)
-        return [row[:size].tobytes() for row, size in zip(self.gather(padded).cpu().numpy(), sizes, strict=True)]
+        return [row[:size].tobytes() for row, size in zip(self.all_gather(padded).cpu().numpy(), sizes, strict=True)]
 
 
 @dataclass(frozen=True)

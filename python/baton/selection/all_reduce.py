@@ -103,7 +103,7 @@ def _benchmark(
 
         def run(all_reduce: AllReduce) -> Tensor:
             sums = torch.stack([all_reduce(x) for x in terms.clone()])
-            if len(set(group.gather(sums.view(torch.int32).sum()).tolist())) > 1:
+            if len(set(group.all_gather(sums.view(torch.int32).sum()).tolist())) > 1:
                 raise Mismatch("its sums differ between the ranks")
             return sums
 

@@ -80,7 +80,7 @@ class AttentionOperations:
             yield
         self._is_on_trial = False
         if is_named and (libraries := backends.flashinfer_libraries()):
-            self._builds.put(self._libraries_question(), libraries)
+            self._builds.put(self._libraries_cache_key(), libraries)
 
     def _usable(self, named: str | None) -> str | None:
         if named is None:
@@ -124,10 +124,10 @@ class AttentionOperations:
             return False
         if name == "fa3" or backends.has_prebuilt_flashinfer():
             return True
-        libraries = self._builds.get(self._libraries_question(), list[str])
+        libraries = self._builds.get(self._libraries_cache_key(), list[str])
         return bool(libraries and all(Path(file).exists() for file in libraries))
 
-    def _libraries_question(self) -> str:
+    def _libraries_cache_key(self) -> str:
         shape = self._shapes[self._main_kind]
         types = self._platform.limits.target, shape.dtype, shape.cache_dtype, shape.head_dim
         return f"the libraries that {backends.flashinfer_install()} has built for flashinfer with {types}"

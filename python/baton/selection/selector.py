@@ -21,7 +21,7 @@ from baton.core.messages import KernelChoice
 from baton.device.platforms import Launch, Platform, gpu_of
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import KernelCall, KernelComparison, Mismatch
-from baton.selection.timing import POLL_S, GraphTimer, keeping_busy, try_timing
+from baton.selection.timing import POLL_S, GraphTimer, shared_timing_lock, try_timing
 from baton.selection.verdicts import Verdicts
 from baton.utils.errors import StartupError
 
@@ -130,8 +130,8 @@ class Selector:
         """Repeats `steps`, which make their calls through `run`, until all that they use has passed on every rank."""
         if all(len(operation.implementations) == 1 for operation in operations):
             return
-        question = _question(operations[0], "the other operations that steps use")
-        names = self.recall(question, list[str])
+        key = _cache_key(operations[0], "the other operations that steps use")
+        names = self.recall(key, list[str])
         while True:
             for operation in (operation for operation in operations if operation.name in (names or ())):
                 self._load(operation)
@@ -147,7 +147,7 @@ class Selector:
                 if operation in self._used and self.first(operation) is implementation:
                     self.accept(operation, implementation)
             names = [operation.name for operation in on_trial if operation in self._used]
-            self.verdicts.put(question, names)
+            self.verdicts.put(key, names)
 
     def run(self, operation: Operation[T], key: Hashable, call: Callable[[], KernelCall[T]]) -> Any:
         """Makes a call with the first implementation, and checks that unless one with this key has been checked."""
@@ -208,7 +208,7 @@ class Selector:
     def accept(self, operation: Operation[T], implementation: Implementation[T]) -> None:
         if not self.has_passed(operation, implementation):
             self._used[operation].verdicts[implementation.name] = _PASSED
-            self.verdicts.put(_question(operation, implementation.name), _PASSED)
+            self.verdicts.put(_cache_key(operation, implementation.name), _PASSED)
 
     def autotune(self, benchmarks: Sequence[Benchmark[Any]]) -> None:
         """Checks and times the implementations of each benchmark, and keeps the fastest.
@@ -217,7 +217,7 @@ class Selector:
         """
         for benchmark in benchmarks:
             self.use(benchmark.operation)
-        with keeping_busy(self.platform):
+        with shared_timing_lock(self.platform):
             for benchmark in self._undecided(benchmarks) if self._seconds_left > 0 else ():
                 for implementation in self._candidates(benchmark.operation)[:-1]:
                     with self.attempt(benchmark.operation, implementation):  # here even the reference may fail
@@ -242,7 +242,7 @@ class Selector:
         for benchmark in benchmarks:
             self.use(benchmark.operation)
         self.agree()
-        with keeping_busy(self.platform):
+        with shared_timing_lock(self.platform):
             for benchmark in benchmarks:
                 for implementation in self._candidates(operation := benchmark.operation)[:-1]:
                     if not self.on_every_rank(self.has_passed(operation, implementation)):
@@ -264,12 +264,12 @@ class Selector:
             self._winners[benchmark.operation] = self._winner(benchmark.operation, everyone)
 
     def remember_failure(self, operation: Operation[T], implementation: Implementation[T], reason: str) -> None:
-        self.verdicts.put(_question(operation, implementation.name), reason)
+        self.verdicts.put(_cache_key(operation, implementation.name), reason)
 
     def agree(self) -> list[dict[str, _Findings]]:
         """Tells the other ranks what this one has found, and adopts their rejections."""
         own = msgspec.json.encode({operation.name: findings for operation, findings in self._used.items()})
-        gathered = self._ranks.gather_bytes(own, self.platform.device)
+        gathered = self._ranks.all_gather_bytes(own, self.platform.device)
         everyone = [msgspec.json.decode(each, type=dict[str, _Findings]) for each in gathered]
         for findings in everyone:
             for name, found in findings.items():
@@ -284,15 +284,15 @@ class Selector:
             return
         self._used[operation] = _Findings()
         for implementation in operation.implementations[:-1]:
-            verdict = self.recall(_question(operation, implementation.name), str)
+            verdict = self.recall(_cache_key(operation, implementation.name), str)
             if verdict == _PASSED:
                 self._used[operation].verdicts[implementation.name] = _PASSED
             elif verdict is not None and not operation.flag:
                 reason = f"{verdict} (remembered in {self.verdicts.folder})"
                 self._reject(operation, implementation, reason, is_lasting=False)
 
-    def recall(self, question: str, kind: type[T]) -> T | None:
-        return self.verdicts.get(question, kind)
+    def recall(self, key: str, kind: type[T]) -> T | None:
+        return self.verdicts.get(key, kind)
 
     def _load(self, operation: Operation[Any]) -> None:
         self.use(operation)
@@ -331,7 +331,7 @@ class Selector:
     def _undecided(self, benchmarks: Iterable[Benchmark[Any]]) -> list[Benchmark[Any]]:
         for benchmark in benchmarks:
             findings = self._used[benchmark.operation]
-            findings.fastest = findings.fastest or self.recall(self._fastest_question(benchmark.operation), str)
+            findings.fastest = findings.fastest or self.recall(self._fastest_cache_key(benchmark.operation), str)
         return [benchmark for benchmark in benchmarks if self._used[benchmark.operation].fastest is None]
 
     def _time(self, benchmarks: Sequence[Benchmark[Any]]) -> None:
@@ -345,11 +345,11 @@ class Selector:
             logger.debug("%s: %s", operation.name, ", ".join(f"{n} {1e6 * s:.1f} us" for n, s in seconds.items()))
             seconds[operation.reference.name] = _WINNING_SHARE * seconds.get(operation.reference.name, 0)
             self._used[operation].fastest = min(seconds, key=seconds.__getitem__)
-            self.verdicts.put(self._fastest_question(operation), self._used[operation].fastest)
+            self.verdicts.put(self._fastest_cache_key(operation), self._used[operation].fastest)
 
-    def _fastest_question(self, operation: Operation[Any]) -> str:
+    def _fastest_cache_key(self, operation: Operation[Any]) -> str:
         """The cache key of a winner. It names the candidates, so that one which failed by chance is tried again."""
-        return _question(operation, f"the fastest of {[each.name for each in self._candidates(operation)]}")
+        return _cache_key(operation, f"the fastest of {[each.name for each in self._candidates(operation)]}")
 
     def _measure(self, benchmark: Benchmark[Any], timer: GraphTimer) -> dict[str, float]:
         operation, seconds = benchmark.operation, {}
@@ -368,7 +368,7 @@ class Selector:
         return next((i for i in operation.implementations if i.name == fastest and has_passed), operation.reference)
 
 
-def _question(operation: Operation[Any], subject: str) -> str:
+def _cache_key(operation: Operation[Any], subject: str) -> str:
     return f"{subject} for {operation.name} on {operation.shapes}"
 
 

@@ -40,7 +40,7 @@ class GraphTimer:
         return self._platform.elapsed_s(replay)
 
 
-def keeping_busy(platform: Platform) -> AbstractContextManager[bool]:
+def shared_timing_lock(platform: Platform) -> AbstractContextManager[bool]:
     """Holds the GPU's timing lock shared during start-up work, so that no other worker autotunes beside it."""
     return _lock(platform, fcntl.LOCK_SH, _LONGEST_TIMING_S)  # that worker may be frozen
 

@@ -28,7 +28,7 @@ _SOURCES = Path(baton_kernel.__file__).parent, Path(__file__).parents[1]
 
 
 class Verdicts:
-    """A folder of cached answers. Each has a file of its own, since a host's ranks write at the same time."""
+    """A key-value cache in a folder. Each entry has a file of its own, since a host's ranks write at the same time."""
 
     def __init__(self, name: str) -> None:
         root = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or "~", ".triton", "cache")
@@ -39,19 +39,19 @@ class Verdicts:
         """The verdicts for one kind of device. They hold until the driver, a library or Baton changes."""
         return Verdicts(_digest(f"{platform.description} {_software()}"))
 
-    def get(self, question: str, kind: type[T]) -> T | None:
-        """None if there is no answer, or its file is damaged."""
+    def get(self, key: str, kind: type[T]) -> T | None:
+        """None if there is no entry, or its file is damaged."""
         try:
-            return msgspec.json.decode((self.folder / _digest(question)).read_bytes(), type=kind)
+            return msgspec.json.decode((self.folder / _digest(key)).read_bytes(), type=kind)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
 
-    def put(self, question: str, answer: object) -> None:
+    def put(self, key: str, value: object) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                file.write(msgspec.json.encode(answer))
-            Path(file.name).replace(self.folder / _digest(question))
+                file.write(msgspec.json.encode(value))
+            Path(file.name).replace(self.folder / _digest(key))
         except OSError as error:
             _warn_once(self.folder, error.strerror)
 

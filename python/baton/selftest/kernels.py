@@ -153,5 +153,5 @@ def _time_graph(platform: Platform, runner: ModelRunner, dtype: torch.dtype, con
     # A step of a dense model reads every weight but the embedding's.
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     elements = config.hidden_size * (config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size)
-    speed = Speed(best_s(platform, partial(graphs.replays.replay, 1)), elements * dtype.itemsize)
+    speed = Speed(best_s(platform, partial(graphs.graph_set.replay, 1)), elements * dtype.itemsize)
     return Row(_GRAPHS, "graph", Status.PASS, "a decode step of one token", speed)

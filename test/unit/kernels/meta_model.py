@@ -67,9 +67,9 @@ class Fp8Dispatch(LocalDispatcher):
     def dispatch(self, x, experts, weights, token_counts):
         sent = load_kernels("triton").quantize_tokens(x, 128)
 
-        def combine(y, meanwhile=None):
-            if meanwhile is not None:
-                meanwhile()
+        def combine(y, overlap=None):
+            if overlap is not None:
+                overlap()
             return empty(*x.shape)
 
         if len(x) > ROWS:

@@ -142,10 +142,10 @@ class Model:
                     (torch.arange(y.shape[1], device=y.device) >= arrived.counts[:, None])[..., None], torch.nan
                 )
             # A rank without tokens has no work for the meantime, while the others have.
-            meanwhile = Mock() if layer == 1 and len(x) else None
+            overlap = Mock() if layer == 1 and len(x) else None
             with watch:
-                results.append(arrived.combine(y, meanwhile))
-            assert meanwhile is None or meanwhile.call_count == 1
+                results.append(arrived.combine(y, overlap))
+            assert overlap is None or overlap.call_count == 1
         return torch.stack(results)
 
     def run(self, step, inputs):

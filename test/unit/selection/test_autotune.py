@@ -16,7 +16,7 @@ from baton.layers.linear import Linear
 from baton.parallel.groups import GroupCoordinator
 from baton.selection.compare import KernelCall, Work
 from baton.selection.selector import Benchmark, Implementation, Operation, Selector
-from baton.selection.timing import keeping_busy, try_timing
+from baton.selection.timing import shared_timing_lock, try_timing
 from baton_kernel import load_kernels
 from baton_kernel.prologue_epilogue import RmsNorm
 from support.planted import plant, wrong_result
@@ -113,14 +113,19 @@ def test_a_busy_gpu_is_not_timed_and_holds_up_no_start_for_good(clock, monkeypat
     ],
 )
 def test_ranks_take_the_first_ranks_winner_if_it_has_passed_on_all(clock, other, winner):
-    ranks = SimpleNamespace(gather_bytes=lambda own, device: [other.encode(), own])
+    ranks = SimpleNamespace(all_gather_bytes=lambda own, device: [other.encode(), own])
     assert winners([benchmark(clock, "gemm", a=0.5, b=0.6, plain=1)], ranks=ranks) == [winner]
 
 
 def test_a_worker_that_starts_keeps_another_from_timing_on_its_gpu_alone(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     first, second = (type("Gpu", (CudaPlatform,), {"uuid": uuid})(None) for uuid in ("first", "second"))
-    with keeping_busy(first), keeping_busy(first), try_timing(first) as on_first, try_timing(second) as on_second:
+    with (
+        shared_timing_lock(first),
+        shared_timing_lock(first),
+        try_timing(first) as on_first,
+        try_timing(second) as on_second,
+    ):
         assert (on_first, on_second) == (False, True)
     with try_timing(first) as once, try_timing(first) as twice:
         assert (once, twice) == (True, False)
@@ -132,7 +137,7 @@ def test_a_worker_waits_for_the_timing_lock_but_not_for_ever(tmp_path, monkeypat
     gpu = type("Gpu", (CudaPlatform,), {"uuid": "only"})(None)
     with ExitStack() as other:
         other.enter_context(try_timing(gpu))
-        with keeping_busy(gpu) as is_held:
+        with shared_timing_lock(gpu) as is_held:
             assert not is_held
         threading.Timer(0.05, other.close).start()
         with try_timing(gpu, wait_s=60) as is_held:

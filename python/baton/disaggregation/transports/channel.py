@@ -23,7 +23,7 @@ _MIN_POLL_S = 50e-6
 _MAX_POLL_S = 0.02
 
 # An address or a size from a peer, small enough that the sum of two fits an int64.
-Extent = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+PeerOffset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Description = TypeVar("Description", bound=msgspec.Struct)
 Transfer = TypeVar("Transfer")
 _Job = tuple[Callable[[], None], Future[None]] | None  # None releases the reader

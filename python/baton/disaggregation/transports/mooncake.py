@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, cut
-from baton.disaggregation.transports.channel import Extent, PipelinedReader, ThreadedTransport, poll_while
+from baton.disaggregation.transports.channel import PeerOffset, PipelinedReader, ThreadedTransport, poll_while
 from baton.utils.mooncake import explain_import_error, import_mooncake
 
 logger = logging.getLogger(__name__)
@@ -153,8 +153,8 @@ class MooncakeDescription(msgspec.Struct, frozen=True):
     protocol: Literal["tcp", "rdma"]
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     incarnation: bytes
-    address: Extent
-    size_bytes: Extent
+    address: PeerOffset
+    size_bytes: PeerOffset
 
 
 class MooncakeTransport(ThreadedTransport):

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.disaggregation.transports.base import Channel, Copies, Memory, TransportError, TransportOptions, split
-from baton.disaggregation.transports.channel import Extent, PipelinedReader, ThreadedTransport, poll_while
+from baton.disaggregation.transports.channel import PeerOffset, PipelinedReader, ThreadedTransport, poll_while
 from baton.utils.net import is_loopback
 
 # The progress thread sleeps until a peer wakes it, and no longer than this, since UCX can miss a wake-up.
@@ -120,8 +120,8 @@ class NixlDescription(msgspec.Struct, frozen=True):
 
     metadata: bytes
     cuda_device: Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)] | None
-    address: Extent
-    size_bytes: Extent
+    address: PeerOffset
+    size_bytes: PeerOffset
 
 
 class NixlTransport(ThreadedTransport):

@@ -31,7 +31,7 @@ from baton.disaggregation.transports.base import (
     TransportOptions,
     within,
 )
-from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, LINGER_S, Extent, ThreadedTransport
+from baton.disaggregation.transports.channel import CLOSE_TIMEOUT_S, LINGER_S, PeerOffset, ThreadedTransport
 from baton.disaggregation.transports.host_access import MAX_WINDOW_PIECES, StagingPool
 from baton.disaggregation.transports.tcp_stream import Stream, open_stream, receive_exactly, wait_until_ready
 from baton.utils.net import set_tcp_options
@@ -217,7 +217,7 @@ class TcpDescription(msgspec.Struct, frozen=True):
 
     port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
     token: Annotated[bytes, msgspec.Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
-    size_bytes: Extent
+    size_bytes: PeerOffset
 
 
 class TcpTransport(ThreadedTransport):

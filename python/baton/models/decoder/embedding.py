@@ -74,7 +74,7 @@ class LmHead:
         """It runs `in_lockstep` if every attention group makes the same call, with as many tokens."""
         logits = self._split_among_groups(hidden) if in_lockstep and self._splits(hidden) else self._project(hidden)[0]
         if self._group.size > 1:
-            logits = _joined(self._group.gather(logits), self._overlap)
+            logits = _joined(self._group.all_gather(logits), self._overlap)
         return logits if self._scale == 1 else logits.mul_(self._scale)
 
     def _splits(self, hidden: Tensor) -> bool:
@@ -87,4 +87,4 @@ class LmHead:
         """Multiplies all groups' tokens by a slice of this rank's weight, and exchanges the logits."""
         group, weight = self._dp_group, self._project.linear.weight
         rows, overlap = _vocab_shard(Shard(group.rank, group.size), len(weight))
-        return _joined(group.all_to_all(linear(group.gather(hidden), weight[rows.start : rows.stop])), overlap)
+        return _joined(group.all_to_all(linear(group.all_gather(hidden), weight[rows.start : rows.stop])), overlap)

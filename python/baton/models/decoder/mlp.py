@@ -10,7 +10,7 @@ from baton.models.context import BuildContext
 from baton.models.decoder.common import Norm, fused_linear, output_projection
 from baton.models.decoder.experts import RoutedExperts
 from baton.models.parameters import shard_of
-from baton.parallel.moe.base import GlobalTokenCounts, LocalDispatcher, Meanwhile
+from baton.parallel.moe.base import GlobalTokenCounts, LocalDispatcher, Overlap
 from baton_kernel.prologue_epilogue import Activation
 from baton_kernel.routing import Routing
 
@@ -117,14 +117,12 @@ class MixtureOfExperts:
             return routed.add_(shared[0]), residual
         return routed.addcmul_(shared[0], (x @ self._shared_gate.T).sigmoid()), residual
 
-    def _routed(
-        self, x: Tensor, tokens: Tensor, counts: GlobalTokenCounts, meanwhile: Meanwhile | None = None
-    ) -> Tensor:
+    def _routed(self, x: Tensor, tokens: Tensor, counts: GlobalTokenCounts, overlap: Overlap | None = None) -> Tensor:
         experts, weights = self._router(x, tokens, counts.live)
         here = self._dispatcher.dispatch(x, self._experts.slots(experts), weights, counts)
         # As if every group were as full as the fullest. Only then has the warm-up met each kernel that this chooses.
         load = max(counts.tokens) * len(counts.tokens) * self._load_share
-        return here.combine(self._experts(here, load), meanwhile)
+        return here.combine(self._experts(here, load), overlap)
 
     def _routed_eagerly(self, step: StepMetadata, out: Tensor | None, x: Tensor, tokens: Tensor) -> Tensor:
         return self._routed(x, tokens, step.token_counts)

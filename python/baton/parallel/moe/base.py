@@ -52,14 +52,14 @@ class GlobalTokenCounts:
     live: Tensor | None = None
 
 
-Meanwhile = Callable[[], None]
+Overlap = Callable[[], None]  # work to launch while a combine's outputs travel, such as the shared expert
 
 
 class Combine(Protocol):
     """Brings the experts' outputs back to their tokens."""
 
-    def __call__(self, y: Tensor, meanwhile: Meanwhile | None = None, /) -> Tensor:
-        """It calls `meanwhile` once, after it has sent `y` and before it waits for the other ranks."""
+    def __call__(self, y: Tensor, overlap: Overlap | None = None, /) -> Tensor:
+        """It calls `overlap` once, after it has sent `y` and before it waits for the other ranks."""
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ class LocalDispatcher(Dispatcher):
         return Dispatched(x, experts, weights, _keep)
 
 
-def _keep(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
-    if meanwhile is not None:
-        meanwhile()
+def _keep(y: Tensor, overlap: Overlap | None = None) -> Tensor:
+    if overlap is not None:
+        overlap()
     return y
 
 

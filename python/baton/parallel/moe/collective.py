@@ -16,7 +16,7 @@ from baton.parallel.moe.base import (
     Dispatcher,
     DispatchOptions,
     GlobalTokenCounts,
-    Meanwhile,
+    Overlap,
     local_expert_ids,
 )
 from baton_kernel.fp8 import Fp8
@@ -68,13 +68,13 @@ class AllGather(Dispatcher):
         if tokens < max_tokens:
             rows = pad(rows, (0, 0, 0, max_tokens - tokens), value=BLANK)
 
-        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+        def combine(y: Tensor, overlap: Overlap | None = None) -> Tensor:
             # A reduce-scatter that rounds once, and that every back end and version of torch has under one name.
             counts = [max_tokens] * self._group.size
-            shares = _all_to_all(self._group, y, counts, counts, meanwhile)
+            shares = _all_to_all(self._group, y, counts, counts, overlap)
             return shares.view(self._group.size, max_tokens, y.shape[1])[:, :tokens].sum(dim=0)
 
-        return self._packed.unpack(self._group.gather(rows).flatten(0, 1), combine)
+        return self._packed.unpack(self._group.all_gather(rows).flatten(0, 1), combine)
 
 
 class AllToAll(Dispatcher):
@@ -97,8 +97,8 @@ class AllToAll(Dispatcher):
         sent, received = self._swap_counts(needed.sum(dim=1))
         tokens = needed.nonzero()[:, 1]
 
-        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
-            return _sum_by_token(_all_to_all(self._group, y, received, sent, meanwhile), tokens, needed.sum(dim=0))
+        def combine(y: Tensor, overlap: Overlap | None = None) -> Tensor:
+            return _sum_by_token(_all_to_all(self._group, y, received, sent, overlap), tokens, needed.sum(dim=0))
 
         return self._packed.unpack(_all_to_all(self._group, rows.index_select(0, tokens), sent, received), combine)
 
@@ -109,12 +109,12 @@ class AllToAll(Dispatcher):
 
 
 def _all_to_all(
-    group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int], meanwhile: Meanwhile | None = None
+    group: GroupCoordinator, rows: Tensor, sent: list[int], received: list[int], overlap: Overlap | None = None
 ) -> Tensor:
     arrived, leaving = rows.new_empty((sum(received), *rows.shape[1:])), rows.contiguous()
-    work = dist.all_to_all_single(arrived, leaving, received, sent, group.handle, async_op=meanwhile is not None)
-    if meanwhile is not None:
-        meanwhile()
+    work = dist.all_to_all_single(arrived, leaving, received, sent, group.handle, async_op=overlap is not None)
+    if overlap is not None:
+        overlap()
         work.wait()
     return arrived
 

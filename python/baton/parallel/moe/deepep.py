@@ -20,7 +20,7 @@ from baton.parallel.moe.base import (
     DispatchOutput,
     GlobalTokenCounts,
     MaskedDispatched,
-    Meanwhile,
+    Overlap,
 )
 from baton.utils.errors import StartupError
 from baton_kernel.deep_gemm import ROW_ALIGNMENT
@@ -64,10 +64,10 @@ class DeepEPNormal(Dispatcher):
             topk_weights=weights,
         )
 
-        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
-            out, _, finished = self._buffer.combine(y.contiguous(), handle, async_finish=meanwhile is not None)
-            if meanwhile is not None:
-                meanwhile()
+        def combine(y: Tensor, overlap: Overlap | None = None) -> Tensor:
+            out, _, finished = self._buffer.combine(y.contiguous(), handle, async_finish=overlap is not None)
+            if overlap is not None:
+                overlap()
                 finished.current_stream_wait()
             return cast(Tensor, out)
 
@@ -93,14 +93,14 @@ class DeepEPLowLatency(Dispatcher):
             x, ids, self._cap, self._options.experts, use_fp8=self._options.sends_fp8
         )
 
-        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
+        def combine(y: Tensor, overlap: Overlap | None = None) -> Tensor:
             out = torch.empty_like(x)  # The library may reuse a result of its own two calls later.
             shares = weights.float().contiguous()  # which the hook reads too
             *_, receive = self._buffer.low_latency_combine(
-                y, ids, shares, handle, return_recv_hook=meanwhile is not None, out=out
+                y, ids, shares, handle, return_recv_hook=overlap is not None, out=out
             )
-            if meanwhile is not None:
-                meanwhile()
+            if overlap is not None:
+                overlap()
                 receive()
             return out
 
@@ -156,9 +156,9 @@ class StartupBarrier(Dispatcher):
         self._barrier()
         arrived = self._inner.dispatch(x, experts, weights, token_counts)
 
-        def combine(y: Tensor, meanwhile: Meanwhile | None = None) -> Tensor:
-            if meanwhile is not None:  # it may compile too
-                meanwhile()
+        def combine(y: Tensor, overlap: Overlap | None = None) -> Tensor:
+            if overlap is not None:  # it may compile too
+                overlap()
             self._barrier()
             return arrived.combine(y)
 
@@ -238,7 +238,7 @@ def _low_latency_cap(group: GroupCoordinator, options: DispatchOptions) -> int:
     aligned = max(step, _deep_gemm_step(group, options))
     wanted = cdiv(max(options.decode_tokens, _MIN_DEFAULT_CAP), aligned) * aligned
     cap = cdiv(asked or min(wanted, limit // aligned * aligned or limit), step) * step
-    if (group.gather(torch.tensor([cap], device=options.device)) != cap).any():
+    if (group.all_gather(torch.tensor([cap], device=options.device)) != cap).any():
         raise StartupError(f"{CAP_VARIABLE} or NVSHMEM_QP_DEPTH differs between ranks; set them alike on every node.")
     return cap
 

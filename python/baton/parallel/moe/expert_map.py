@@ -24,12 +24,12 @@ _CYCLE, _GROUP_SHIFT = 64, 1031
 _STAGING_BYTES = 128 << 20
 
 
-class Holder(Protocol):
-    """An MoE layer, as far as its experts move."""
+class ExpertWeights(Protocol):
+    """The weights of one MoE layer's experts on a rank, which a new placement overwrites."""
 
     @property
     def expert_tensors(self) -> Sequence[Tensor]:
-        """Its weights. Each is contiguous, and has this rank's slots along its first dimension."""
+        """The tensors. Each is contiguous, and has this rank's slots along its first dimension."""
 
     def hold(self, experts: Sequence[int]) -> None:
         """Learns that the weights in its slots are now those of these experts."""
@@ -74,15 +74,15 @@ class ExpertMaps:
 
     def __init__(self, placements: Mapping[int, Placement], mesh: Mesh, counts: bool, device: torch.device) -> None:
         self.first_placements, self._mesh, self._counts, self._device = dict(placements), mesh, counts, device
-        self._layers: dict[int, tuple[ExpertMap, Holder]] = {}
+        self._layers: dict[int, tuple[ExpertMap, ExpertWeights]] = {}
 
     def fixed(self, placement: Placement, layers: Sequence[int]) -> "ExpertMaps":
         """The maps of another model's layers, which are neither counted nor moved."""
         return ExpertMaps(dict.fromkeys(layers, placement), self._mesh, False, self._device)
 
-    def open(self, layer: int, holder: Holder) -> ExpertMap:
+    def open(self, layer: int, weights: ExpertWeights) -> ExpertMap:
         opened = ExpertMap(self.first_placements[layer], self._mesh, self._counts, self._device)
-        self._layers[layer] = opened, holder
+        self._layers[layer] = opened, weights
         return opened
 
     def connect(self) -> None:
@@ -111,10 +111,10 @@ class ExpertMaps:
         """
         if layer not in self._layers:  # another pipeline stage has it
             return True
-        own, holder = self._layers[layer]
-        tensors, parts = holder.expert_tensors, self._mesh.rank_info.within_expert.count
+        own, weights = self._layers[layer]
+        tensors, parts = weights.expert_tensors, self._mesh.rank_info.within_expert.count
         layout = msgpack.encode([(f"{each.dtype} {each.shape}", each[0].nbytes) for each in tensors])
-        layouts = self._mesh.stage.gather_bytes(layout, self._device)
+        layouts = self._mesh.stage.all_gather_bytes(layout, self._device)
         # Ranks that split an expert each exchange their own part, whose scales may have a shape of their own.
         of_parts = [msgpack.decode(each) for each in layouts[:parts]]
         if layouts != layouts[:parts] * (len(layouts) // parts) or len(set(map(len, of_parts))) > 1:
@@ -122,7 +122,7 @@ class ExpertMaps:
         sizes = [max(size for _, size in alike) for alike in zip(*of_parts, strict=True)]
         self._copy(copies_between(own.placement, placement, len(own.held)), len(own.held), tensors, sizes)
         own.place(placement)
-        holder.hold(own.held)
+        weights.hold(own.held)
         return True
 
     def _copy(self, copies: Sequence[tuple[int, int]], each: int, tensors: Sequence[Tensor], sizes: list[int]) -> None:
