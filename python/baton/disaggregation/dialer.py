@@ -1,4 +1,4 @@
-"""The I/O of the side that takes: dials other workers, and has the ranks read KV pages from them."""
+"""The receiving side of KV transfer: it dials other workers, and has the ranks read KV pages from them."""
 
 import asyncio
 import hmac
@@ -190,7 +190,7 @@ async def addresses_of(host: str) -> list[str]:
 
 
 async def _resolved_endpoints(welcome: Welcome, address: str) -> tuple[tuple[rank_messages.Endpoint, ...], ...]:
-    """Each host gives way to one of its addresses, if possible of the family that has reached the peer."""
+    """Resolves each endpoint's host to one address, if possible of the family that has reached the peer."""
     if not welcome.endpoints or any(len(ranks) != len(welcome.identity.layouts) for ranks in welcome.endpoints):
         raise ProtocolError("the peer does not say where each of its ranks is")
     chosen: dict[str | None, str] = {}

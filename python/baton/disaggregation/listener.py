@@ -1,4 +1,4 @@
-"""The I/O of the side that gives: accepts links from other workers, and lets them read the blocks on offer."""
+"""The sending side of KV transfer: it accepts links from other workers, and lets them read the blocks on offer."""
 
 import asyncio
 import logging

@@ -57,7 +57,7 @@ class BatchLayout:
         return self.starts + self.lengths - self.drafts
 
     def sampled_tokens(self) -> Indices:
-        """Among the step's tokens, those after which one is sampled: a span's last known one, and its drafts."""
+        """The indices of the tokens whose logits are sampled: each sampling span's last known one, and its drafts."""
         counts = (1 + self.drafts) * self.samples
         return positions_in_runs(self.lengths.cumsum() - counts, counts)
 

@@ -189,12 +189,13 @@ class ExecutorBuilder:
     def _with_graphs(
         self, binder: CacheBinder, capture: Capture | None, vocabulary: Vocabulary | None
     ) -> Executor | None:
-        """Returns None if there are to be no graphs, or they fail their check. Gloo cannot be captured."""
+        """An executor with graphs, or None if there are to be none or they fail their check."""
         args, selector, config = self._args, self._selector, self.scheduler_config
-        if is_cpp := capture is None and self._own_kind == "cpp" and self.context.topology.tp == 1:
+        is_cpp = capture is None and self._own_kind == "cpp" and self.context.topology.tp == 1
+        if is_cpp:
             # Each graph would keep all the temporaries of a reference that stands in for a kernel.
             capture = None if any(choice.rejected for choice in selector.choices().values()) else GraphCapture()
-        elif capture is None and collective_backend(args, self._platform) == "nccl":
+        elif capture is None and collective_backend(args, self._platform) == "nccl":  # gloo cannot be captured
             capture = gpu_of(self._platform.device).graph_capture()
         if capture is None or args.disable_cuda_graph:
             return None
@@ -286,10 +287,8 @@ def _build_context(
     # The references stand in until faster kernels have been proved.
     kernels, is_dummy = load_kernels("torch"), args.load_format == "dummy"
     stored = {} if is_dummy else read_checkpoint(folder, config)
-    for_quantized, panel_rows = (
-        None if own_kind == "torch" else kernels,
-        library().panel_rows if own_kind == "cpp" else 0,
-    )
+    for_quantized = None if own_kind == "torch" else kernels
+    panel_rows = library().panel_rows if own_kind == "cpp" else 0
     quant = choose_quant_method(config.quant_config, args.quantization, for_quantized, is_dummy, panel_rows)
     dispatcher: Dispatcher = LocalDispatcher()
     if (moe := config.moe) is not None:

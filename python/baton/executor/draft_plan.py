@@ -1,4 +1,4 @@
-"""What a rank decides about its draft before anything loads: its placement, its cache fields and its rules."""
+"""The plan of a draft model, made before anything loads: its sharding, its cache fields and its scheduling rules."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,9 +58,8 @@ def plan_draft(args: ServerArgs, target: BuildContext, folder: Path, types: Cach
         str(args.speculative_algorithm), _draft_folder(args), target.config, folder, args.config_overrides()
     ).for_drafts(args.max_drafts)
     own = target.parameters
-    quant = replace(
-        own.quant, quantizes=own.quant.name == args.quantization in on_load_configs() and not own.quant.others
-    )
+    is_flagged = args.quantization in on_load_configs() and own.quant.name == args.quantization
+    quant = replace(own.quant, quantizes=is_flagged and not own.quant.others)
     parameters = Parameters(own.device, own.dtype, {}, quant, own.unquantized, config.config.dtype)
     context = replace(target, config=config.config, parameters=parameters, expert_maps=None)
     if config.shares_experts and (moe := config.config.moe) is not None:

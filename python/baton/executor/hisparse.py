@@ -38,7 +38,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass(frozen=True)
 class FieldPlacement:
-    """What the device keeps of a rank's cache fields."""
+    """The placement of a rank's cache fields: which have hot buffers on the device, and which have mirrors."""
 
     layout: KVCacheLayout
     buffer_size: int

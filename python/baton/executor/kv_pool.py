@@ -16,7 +16,10 @@ from baton_kernel.swap_in.reference import HotBuffer
 
 
 class KVPool:
-    """One tensor of bytes, with a row for each block. Every kind of KV cache and recurrent state lives in it."""
+    """One tensor of bytes, with a row for each block. Every kind of KV cache and recurrent state lives in it.
+
+    The hooks do nothing here. HiSparse's pool keeps its copies on the device in step through them.
+    """
 
     def __init__(
         self,
@@ -34,13 +37,13 @@ class KVPool:
         self.wipe()
 
     def _allocate(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The blocks, as transports and cache tiers take them and as kernels do."""
+        """Allocates the blocks. Returns them for transports and cache tiers, and the same memory for kernels."""
         blocks = torch.empty((count, self.layout.block_bytes), dtype=torch.uint8, device=device)
         return blocks, blocks
 
     @property
     def device_tensors(self) -> list[Tensor]:
-        """All that it holds of the device's memory."""
+        """The pool's tensors in device memory, which the memory saver releases."""
         return [self.blocks]
 
     def wipe(self) -> None:
@@ -48,19 +51,19 @@ class KVPool:
         self.blocks[HOLE] = 0
 
     def mark_filled(self, blocks: Sequence[int]) -> None:
-        """Takes note of blocks that a read has filled beside the steps. It is called on any thread but the main one."""
+        """A hook for blocks that a read has filled beside the steps. It is called on any thread but the main one."""
 
     def copy_blocks(self, pairs: tuple[tuple[int, int], ...]) -> None:
         self._copy_within(self._mapped, pairs)
 
     def add_requests(self, rows: Sequence[int]) -> None:
-        """Takes note of rows that have new requests."""
+        """A hook for rows that have new requests."""
 
     def write_back(self, table: Tensor, is_draft: bool, rows: Tensor, positions: Tensor) -> None:
-        """Ends a model's forward pass over these tokens, given the first group's table. A graph can hold it."""
+        """A hook after a forward pass over these tokens, given the first group's table. A graph can hold it."""
 
     def end_step(self) -> Callable[[], None]:
-        """Returns what is to be called once the device has run the step."""
+        """A hook after a step's launches. Its result is called once the device has run the step."""
         return lambda: None
 
     def hot_buffer(self, field: CacheField, layer: int) -> HotBuffer | None:

@@ -49,13 +49,13 @@ class ModelRunner:
         self.caches = caches
         self.graphs: DecodeGraphs | None = None
         self.piecewise: PiecewiseGraphs | None = None
-        self.replays = 0
+        self.replays = 0  # the passes that a graph has run
         self.replayed: ForwardOutput | None = None  # the latest pass, if a graph has run it
         self.dispatcher = dispatcher
         self._token_shift = token_shift
 
     def capture(self, recorder: GraphRecorder, dp_groups: int, incoming: Tensor | None, with_logits: bool) -> None:
-        """Captures its graphs. `incoming` shows the dtype and width of what the model takes beside tokens, if any."""
+        """Captures the CUDA graphs. `incoming` gives the dtype and width of the hidden states that the model takes."""
         # The largest go first, so that the others fit in the memory that they leave in the pool.
         if recorder.piecewise_tokens:
             expert_tokens = self.dispatcher.max_graph_tokens

@@ -30,7 +30,7 @@ _BANNED = -1e9  # finite, so that a stop token still wins where a grammar allows
 
 
 def noise_key(seed: int, sample: int) -> int:
-    """A sample's key.
+    """The key of a sample's random numbers.
 
     With the position and the token id it alone decides the Gumbel noise: not the batch, nor the worker.
     """
@@ -51,7 +51,7 @@ def _truncates(settings: NDArray[np.void]) -> bool:
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """What the sampler has queued for a step."""
+    """The result of sampling a step, which the device may not have computed yet."""
 
     read: Callable[[], StepResult]  # for when the device has run the step
     accepted: Tensor | None = None  # for each span, how many of its drafts; None if there are none

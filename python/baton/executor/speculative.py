@@ -51,9 +51,9 @@ class Drafter(Protocol):
     runners: Sequence[ModelRunner]
 
     def propose(self, step: VerifiedStep) -> Tensor | None:
-        """Writes [proposing spans, drafts] into the rows after their newest tokens, and returns it too.
+        """Writes draft tokens after each proposing row's newest token, and returns them as [rows, drafts].
 
-        In what it returns, those that are not worth verifying are negative.
+        A returned draft is negative if it is not worth verifying.
         """
 
 

@@ -36,7 +36,7 @@ class RecurrentMetadata:
 
 @dataclass(frozen=True)
 class StepMetadata:
-    """All that depends on how a step's tokens divide into sequences, and among DP groups."""
+    """A step's metadata for attention, recurrent layers and experts: its sequences, and the DP groups' sizes."""
 
     attends: Sequence[Attend]  # for each table
     runs: Sequence[RecurrentMetadata]
@@ -71,7 +71,7 @@ class ForwardBatch:
     graph_break: GraphBreak | None = None  # set in a piecewise graph
 
     def eagerly(self, call: EagerCall, row_shape: Sequence[int], *inputs: Tensor) -> Tensor:
-        """Calls what a piecewise graph cannot hold. The result has the first input's type, and rows of `row_shape`."""
+        """Runs `call` outside any piecewise graph. The result has the first input's type, and rows of `row_shape`."""
         if self.graph_break is None:
             return call(self.step, None, *inputs)
         out = inputs[0].new_empty((len(self.tokens), *row_shape))

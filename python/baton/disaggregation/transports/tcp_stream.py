@@ -65,7 +65,7 @@ class MemoryStream:
 
 
 class StagedStream:
-    """Does the same for device memory, over a socket that has no timeout."""
+    """Sends or fills pieces of device memory through staging buffers, over a socket that has no timeout."""
 
     def __init__(self, connection: socket.socket, pool: StagingPool) -> None:
         self._connection = connection

@@ -110,7 +110,7 @@ class AttentionBackend(Protocol):
 
 
 def prepare(backend: AttentionBackend, sequences: AttentionMetadata) -> Attend:
-    """Gives the leading sequences of one query to the decode kernel, and the rest to the prefill kernel."""
+    """Plans a mixed batch: the leading sequences of one query go to the decode kernel, and the rest to prefill."""
     singles = int((sequences.counts == 1).sum())
     if singles == len(sequences):
         return backend.decode(sequences)

@@ -1,4 +1,4 @@
-"""What comes before sparse attention: the choice of keys, within a bounded workspace, and their swap-in."""
+"""The top-k selection of keys for sparse attention, within a bounded workspace, and their swap-in for HiSparse."""
 
 import torch
 from torch import Tensor

@@ -53,7 +53,7 @@ class GqaAttention(AttentionMixer):
         self._layer = layer
 
     def _scale_for_cache(self, context: BuildContext, k: Tensor, v: Tensor, q_width: int, kv_width: int) -> None:
-        """Queries and results make up for the scales of the cache, so no kernel needs to know of them."""
+        """Folds an FP8 cache's scales into the projections' outputs, so that no kernel needs to know of them."""
         derived, q_norm, k_norm, outer = context.parameters.derived, self._q_norm, self._k_norm, k
         if q_norm is not None and k_norm is not None:  # they would undo a scale that came before them
             self._q_norm, self._k_norm, outer = (
@@ -100,7 +100,7 @@ class GqaAttention(AttentionMixer):
         self._rotate_and_cache(self._qkv(normed), batch)
 
     def _rotate_and_cache(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
-        """Returns the queries."""
+        """Applies RoPE, writes the keys and values to the KV cache, and returns the queries."""
         pages = batch.pages[self._layer]
         (keys, values), slots = pages.fields["kv"], batch.slots[pages.table]
         if self._spanning_norm is not None:
@@ -113,7 +113,7 @@ class GqaAttention(AttentionMixer):
 
 
 def _within(module: str, parts: list[WeightShard]) -> list[WeightShard]:
-    """The same rows, of a matrix that has the parts one after the other."""
+    """The shards of separate projections, as shards of one fused matrix that has them one after the other."""
     *starts, total = accumulate((part.total for part in parts), initial=0)
     taken = (range(at + part.taken.start, at + part.taken.stop) for at, part in zip(starts, parts, strict=True))
     return [WeightShard(f"{module}.weight", total, rows) for rows in taken]

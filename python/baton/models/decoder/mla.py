@@ -39,7 +39,7 @@ class MlaWeights:
             self._cache_scale, self.latent_norm = scales[0], context.parameters.derived(lambda: norm / scales[0])
 
     def scale_for_cache(self, queries: Tensor, kv: Tensor) -> None:
-        """Queries and results make up for the scale of the cache, so no kernel needs to know of it."""
+        """Folds an FP8 cache's scale into the queries and rotary keys, so that no kernel needs to know of it."""
         if self._cache_scale is not None:
             queries.mul_(self._cache_scale)
             kv[:, len(self.latent_norm) :].div_(self._cache_scale)

@@ -78,7 +78,7 @@ class BlockKeys(msgspec.Struct):
 
     @property
     def drafts(self) -> int:
-        """As many as it was trained for. DFlash counts the newest token among its block, and DSpark does not."""
+        """The drafts that it was trained for. DFlash counts the newest token among its block, and DSpark does not."""
         return self.block_size if self.markov_rank else self.block_size - 1
 
 
@@ -124,7 +124,7 @@ def read_block_draft(file: ConfigFile, names: Collection[str], target: ModelConf
 
 
 def _separate_layers(file: ConfigFile, keys: BlockKeys, target: ModelConfig, blocks: BlockConfig) -> ModelConfig:
-    """They are Qwen3's, whatever the model_type says."""
+    """The config of a separate draft's layers, which are Qwen3's whatever the model_type says."""
     layers = msgspec.structs.replace(file.text_keys(Qwen3Keys), is_causal=None)
     for key in _UNSUPPORTED:
         file.require(key, getattr(keys, key), getattr(BlockKeys(), key))
@@ -146,7 +146,7 @@ def _separate_layers(file: ConfigFile, keys: BlockKeys, target: ModelConfig, blo
 
 
 def _bundled_layers(file: ConfigFile, keys: BlockKeys, target: ModelConfig, blocks: BlockConfig) -> ModelConfig:
-    """They are DeepSeek-V4's own, with only a window. There are as many as the layers that they read."""
+    """The config of a bundled head's layers: DeepSeek-V4's with only a window, one for each layer that it reads."""
     compression, indexer, moe = target.compression, target.indexer, target.moe
     if not (compression and indexer and moe and keys.model_type == target.model_type):
         raise StartupError(

@@ -21,9 +21,9 @@ from baton.parallel.moe.base import GlobalTokenCounts
 
 
 class BlockDraft:
-    """Layers that fill in a block of mask tokens in one pass.
+    """A DFlash draft, whose layers fill in a block of mask tokens in one pass.
 
-    Their KV cache of the tokens before it is not computed by them: each projects it from the target's hidden states.
+    Earlier tokens do not run through them: each layer projects their keys and values from the target's hidden states.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class BlockDraft:
 
 
 class HyperBlockDraft(BlockDraft):
-    """One whose layers have hyper-connections. Its confidence head reads the mixed streams before their norm."""
+    """A block draft with hyper-connections. Its confidence head reads the mixed streams before their norm."""
 
     def __init__(
         self, context: BuildContext, vocabulary: DraftVocabulary, draft: DraftConfig, target: ModelConfig

@@ -252,7 +252,7 @@ def _tensor_names(folder: Path) -> Collection[str]:
 
 
 def _identify(asked: DraftKind, file: ConfigFile, names: Collection[str]) -> DraftKind:
-    """People give EAGLE for every kind of head, and the first EAGLE3 heads call themselves plain Llamas."""
+    """A draft's real kind. People give EAGLE for any head, and the first EAGLE3 heads call themselves Llamas."""
     if asked in _BLOCK_KINDS:
         return asked
     if asked is DraftKind.STANDALONE and bundles_dspark(file):

@@ -32,7 +32,7 @@ class DraftVocabulary:
 
 
 def clamp_tokens(tokens: Tensor, size: int) -> Tensor:
-    """A target with more padding may produce a token that the draft lacks. Any other will do in its place."""
+    """Clamps tokens to the draft's vocabulary, which may have less padding than the target's."""
     return tokens.clamp(max=size - 1)
 
 
@@ -82,7 +82,7 @@ def input_projection(context: BuildContext, inputs: int) -> LinearLayer:
 
 
 def auxiliary_states(hidden: Tensor, target: ModelConfig) -> Tensor:
-    """Those that lie beside the target's hidden states. Of several residual streams it takes the mean."""
+    """The auxiliary hidden states in the target's output. Of several residual streams it takes the mean."""
     aux, shape = hidden[:, target.hidden_size :], (-1, target.streams, target.hidden_size)
     return aux if target.streams == 1 else torch.unflatten(aux, 1, shape).mean(2).flatten(1)
 
