@@ -91,6 +91,11 @@ def _forbid_waits_in_steps(module):
     module.Executor.launch = checked
 
 
+def _rule_out_sglang_kernel(module):
+    assert callable(module.obstacle)
+    module.obstacle = lambda: "is CUDA C++"
+
+
 def _copy_much_by_memmove(module):
     from simulated_gpu.kernels import shortcuts
 
@@ -111,7 +116,7 @@ AFTER_IMPORT = {
     "baton.executor.startup_checks": _shorten_the_start,
     "baton.executor.warm_up": lambda module: _without_values(module, "warm_up"),
     "baton.selection.all_reduce": _shorten_the_all_reduces,
-    "baton.layers.attention.backends": lambda module: setattr(module, "_fa3_obstacle", lambda: "is CUDA C++"),
+    "baton_kernel.sglang_kernel": _rule_out_sglang_kernel,
     "baton.selection.selector": _launch_only_the_candidates,
     "baton_kernel.copy_pieces.fused": _copy_much_by_memmove,
     "torch.distributed._symmetric_memory": _replace_symmetric_memory,
