@@ -10,6 +10,7 @@ from typing import Any, cast
 from baton.core.config import SchedulerConfig, Targets
 from baton.core.data_parallel import DataParallelController
 from baton.core.handoff.events import Dial, Effect, LinkUp, PeerEvent, Read, ReadDone, Received, Send
+from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.layout import KVCacheLayout
 from baton.core.kv_cache.tier_calls import CopyBlocks, TierDone, TierResult
 from baton.core.messages import Abort, Output, Prefill, Submit, Suspend
@@ -105,7 +106,7 @@ class _Worker:
         self.remote = remote = RemoteWorker(f"http://worker:{port}", role, port, fleet.registry.clock)
         card = ModelCard("", "", "", "", (), config.vocab_size, config.context_length, (), {})
         peering = Peering(self._layout.page_size, False, port * has_peers, can_switch, config.attention_tokens)
-        remote.greeting = relay.Greeting(card, _TEXT_FORMAT, {}, self.core.weights, mode, port, b"", peering=peering)
+        remote.greeting = relay.Greeting(card, _TEXT_FORMAT, {}, self.core.weights, mode, port, b"", VERSION, peering)
         remote._outbox = cast(Any, self)
         self._links: dict[str, tuple[_Worker, str]] = {}  # each with its other end
         self._steps_end_s = self._copies_end_s = self._alarm_s = 0.0

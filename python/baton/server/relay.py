@@ -74,8 +74,14 @@ class Greeting(Struct, frozen=True):
     mode: Mode
     bootstrap_port: int
     proof: bytes  # of the peers' secret, over the `nonce` in the query
-    protocol: int = 0  # of hand-offs, which is raised for these messages too; an old worker sends none
+    protocol: int  # of hand-offs, which is raised for these messages too
     peering: Peering = Peering()
+
+
+def read_greeting(message: bytes) -> Greeting | None:
+    """Returns None for another version's greeting, whose other fields may not even decode."""
+    is_ours = msgspec.msgpack.decode(message, type=dict).get("protocol") == VERSION
+    return msgspec.msgpack.decode(message, type=Greeting) if is_ours else None
 
 
 class LoadReport(Struct, frozen=True):

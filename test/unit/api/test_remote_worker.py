@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
+from baton.core.handoff.protocol import VERSION
 from baton.core.messages import Load, Output, SamplingParams, Submit, Weights
 from baton.core.tokens import packed
 from baton.server.gateway import remote
@@ -51,7 +52,7 @@ def test_a_backlog_of_reports_is_read_at_once_unless_each_takes_long(monkeypatch
 
         worker = remote.RemoteWorker("http://127.0.0.1:1", Mode.DECODE, 1)
         worker.open(Submit(7, packed([1]), SamplingParams(100), 1), lambda _: delivered_in.append(loop_passes), 1)
-        greeting = Greeting(CARD, TextFormat(b"", b""), {}, Weights(), Mode.DECODE, 1, b"")
+        greeting = Greeting(CARD, TextFormat(b"", b""), {}, Weights(), Mode.DECODE, 1, b"", VERSION)
         report = LoadReport([Output(7, 0)], {}, Load(), True, False, False, Weights(), False)
         counting = asyncio.create_task(count_passes())
         with pytest.raises(remote.UnusableWorker, match="closed"):
@@ -62,3 +63,14 @@ def test_a_backlog_of_reports_is_read_at_once_unless_each_takes_long(monkeypatch
     delivered_in = asyncio.run(run())
     assert len(delivered_in) == REPORTS
     assert len(set(delivered_in)) == passes
+
+
+@pytest.mark.parametrize("greeting", [{"card": "of another form"}, {"protocol": VERSION + 1, "news": 1}])
+def test_a_worker_of_another_version_is_refused_by_name(greeting, caplog):
+    async def run():
+        worker = remote.RemoteWorker("http://127.0.0.1:1", Mode.DECODE, 1)
+        with pytest.raises(remote.UnusableWorker, match="another version of Baton"):
+            await worker._listen(Backlog([greeting]), check=None)
+        return worker.state
+
+    assert asyncio.run(run()) is remote.WorkerState.UNUSED and "upgrade a gateway" in caplog.text

@@ -4,7 +4,6 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
-from msgspec.structs import replace
 
 from baton.core.handoff.protocol import VERSION
 from baton.core.kv_cache.events import CacheCleared, PagesRemoved, PagesStored
@@ -25,7 +24,7 @@ from baton.core.messages import (
 from baton.core.tokens import packed
 from baton.server.gateway import router as router_module
 from baton.server.gateway.registry import WorkerRegistry
-from baton.server.gateway.remote import RemoteWorker, UnusableWorker
+from baton.server.gateway.remote import RemoteWorker
 from baton.server.gateway.router import Router
 from baton.server.prefix_index import PrefixIndex
 from baton.server.relay import Greeting, TextFormat
@@ -55,7 +54,7 @@ class Gateway:
     def add(self, role):
         worker = self.registry.add(f"http://127.0.0.1:{len(self.registry._tasks) + 1}", role, 1)
         worker.greeting = Greeting(
-            CARD, FORMAT, {}, Weights(), role, 1, b"", peering=Peering(manager_port=len(self.registry._tasks))
+            CARD, FORMAT, {}, Weights(), role, 1, b"", VERSION, Peering(manager_port=len(self.registry._tasks))
         )
         worker.problem, worker.load = None, Load(total_tokens=1 << 20)
         return worker
@@ -140,17 +139,6 @@ def test_a_paused_prefill_worker_is_not_waited_for_once_it_is_removed_or_the_gat
             end(own, paused)
             (again,) = await sent(decode)
             assert again.source.reason and not paused.is_busy
-
-    asyncio.run(run())
-
-
-def test_a_worker_of_another_version_is_refused_by_name():
-    async def run():
-        async with gateway() as own:
-            worker = own.add(Mode.DECODE)
-            with pytest.raises(UnusableWorker, match="another version of Baton"):
-                await own.registry._check(worker, worker.greeting)
-            await own.registry._check(worker, replace(worker.greeting, protocol=VERSION))
 
     asyncio.run(run())
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import aiohttp
 import msgspec
 
-from baton.core.handoff.protocol import VERSION
 from baton.server import relay
 from baton.server.gateway.remote import UNTRIED, RemoteWorker, UnusableWorker, WorkerCheck
 from baton.server.text.files import TextFiles
@@ -160,9 +159,7 @@ class WorkerRegistry:
         """Raises UnusableWorker unless the worker has the secret and the role that it is listed for."""
         worker.role = worker.role if greeting.peering.can_switch else worker.listed_role
         complaint, may_decode = "", worker.role is Mode.DECODE or greeting.peering.can_switch
-        if greeting.protocol != VERSION:
-            complaint = "it runs another version of Baton; upgrade a gateway and its workers together"
-        elif self._secret and not hmac.compare_digest(
+        if self._secret and not hmac.compare_digest(
             greeting.proof, prove(self._secret, "worker", worker.nonce.encode())
         ):
             complaint = "it does not know --disaggregation-secret"

@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 UNTRIED = "it has not answered yet"
 _DRAINING = "it takes no new requests"
+_OTHER_VERSION = "it runs another version of Baton; upgrade a gateway and its workers together"
 _RECONNECT_S = 0.25
 _SILENT_TICKS = 10
 _NEWEST = 0.2  # the weight of a measurement in a running mean
@@ -267,7 +268,11 @@ class RemoteWorker:
             await socket.close()
 
     async def _listen(self, socket: aiohttp.ClientWebSocketResponse, check: WorkerCheck) -> None:
-        greeting = msgspec.msgpack.decode(await _receive(socket), type=relay.Greeting)
+        if (greeting := relay.read_greeting(await _receive(socket))) is None:
+            if self.problem != _OTHER_VERSION:
+                logger.error("Not using the worker at %s: %s", self.url, _OTHER_VERSION)
+            self._is_unfit = True
+            raise UnusableWorker(_OTHER_VERSION)
         self._is_being_checked = True
         try:
             await check(self, greeting)
