@@ -53,7 +53,6 @@ _REFUSED = {
 def add_router_flags(parser: Parser) -> None:
     one_policy = "the gateway always weighs cached prefixes against load"
     parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
-    parser.keep_abbreviations()
     help = "none means --response-store-size 0, and memory is the default; a database is refused"
     parser.add_flag(group := "sglang-router's other spellings", "--history-backend NAME", help, _history_backend)
     help = "no effect, as a body may always have 32 MiB; a lower limit is refused"

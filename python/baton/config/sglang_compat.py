@@ -248,11 +248,6 @@ _OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
         "1 means off and is accepted; a lower value is refused",
         _host_receive,
     ),
-}
-
-
-# These leave their abbreviations to the flags above.
-_LATER_SPELLINGS: dict[str, tuple[str, Translation]] = {
     "--disable-decode-cuda-graph": ("the same as --disable-cuda-graph", lambda _: _NO_DECODE_GRAPHS),
     "--disable-prefill-cuda-graph": ("the same as --cuda-graph-max-prefill-tokens 0", lambda _: _NO_PREFILL_GRAPHS),
     "--cuda-graph-config JSON": (
@@ -268,17 +263,11 @@ _LATER_SPELLINGS: dict[str, tuple[str, Translation]] = {
 
 
 def add_sglang_flags(parser: Parser) -> None:
-    _add_spellings(parser, _OTHER_SPELLINGS)
+    for usage, (help, translation) in _OTHER_SPELLINGS.items():
+        parser.add_flag("SGLang's other spellings", usage, help, translation)
     parser.add_needless(_NEEDLESS_FLAGS)
     parser.add_refused(_REFUSED_FLAGS)
-    parser.keep_abbreviations()
-    _add_spellings(parser, _LATER_SPELLINGS)
     parser.add_foreign(sglang_flags.NEEDLESS, sglang_flags.REFUSED)
-
-
-def _add_spellings(parser: Parser, spellings: Mapping[str, tuple[str, Translation]]) -> None:
-    for usage, (help, translation) in spellings.items():
-        parser.add_flag("SGLang's other spellings", usage, help, translation)
 
 
 def settings_from_environment(environment: Mapping[str, str], flags: Settings) -> Settings:

@@ -156,7 +156,7 @@ class Parser(argparse.ArgumentParser):
         self.register("type", int, _integer)
         self._groups: dict[str, Any] = {}
         self._translations: dict[str, Translation] = {}
-        self._first_choices: frozenset[str] = frozenset()
+        self._foreign: set[str] = set()
         self._unlisted: dict[str, list[tuple[str, str]]] = {}  # rows of the manual that `--help` leaves out
         self.errors = ErrorCollector()
 
@@ -217,10 +217,7 @@ class Parser(argparse.ArgumentParser):
                     if harmless:
                         usage, translation = f"{name} VALUE", partial(_refuse_others, name, why, harmless.split(","))
                     self.add_flag(title, usage, argparse.SUPPRESS, translation)
-
-    def keep_abbreviations(self) -> None:
-        """Lets the flags so far keep their abbreviations, which later flags would otherwise make ambiguous."""
-        self._first_choices = frozenset(self._option_string_actions)
+                    self._foreign.add(name)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
         with self.errors.collect():
@@ -295,13 +292,22 @@ class Parser(argparse.ArgumentParser):
                 self.error("Baton has no flag " + ", ".join(map(self._with_guess, dict.fromkeys(names))))
 
     def _with_guess(self, name: str) -> str:
-        if "/" in name and not name.startswith("-") and "--model-path" in self._first_choices:
+        if (
+            "/" in name
+            and not name.startswith("-")
+            and "--model-path" in self._option_string_actions.keys() - self._foreign
+        ):
             return f"{name!r} (put --model-path before a model)"
         others = sorted(self._option_string_actions.keys() - {name})
-        longer = [other for other in others if other.startswith(name)]
-        longer = [other for other in longer if other in self._first_choices] or longer
+        longer = self._preferred([other for other in others if other.startswith(name)])
         similar = longer if 0 < len(longer) <= _MAX_GUESSES else get_close_matches(name, others, n=1, cutoff=0.8)
         return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
+
+    def _preferred(self, names: list[str]) -> list[str]:
+        """The flags that an abbreviation may mean: a setting's own before a translated one, and foreign ones last."""
+        listed = [name for name in names if name not in self._foreign]
+        own = [name for name in listed if self._option_string_actions[name].dest.isidentifier()]  # a field's name
+        return own or listed or names
 
     def _named_in(self, message: str) -> set[str]:
         actions = self._option_string_actions
@@ -338,8 +344,8 @@ class Parser(argparse.ArgumentParser):
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         matches = super()._get_option_tuples(option_string)
-        matches = [match for match in matches if match[1] in self._first_choices] or matches
-        return matches if len(matches) == 1 else []
+        preferred = self._preferred([match[1] for match in matches])
+        return [match for match in matches if [match[1]] == preferred]
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         if not arg_strings and action.nargs in (None, "+"):  # `_match_argument` has reported it
