@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from baton.core.handoff.events import Cause
 from baton.core.handoff.protocol import VERSION
-from baton.core.kv_cache.layout import DRAFT_PREFIX, KVCacheLayout
+from baton.core.kv_cache.layout import KVCacheLayout
 from baton.models.config import ModelConfig
 from baton.utils.auth import prove
 from baton.utils.errors import differences
@@ -80,8 +80,8 @@ def shares_draft(ours: Identity, theirs: Identity) -> bool:
 
 
 def _drafts(identity: Identity) -> set[str]:
-    names = (field.name for layout in identity.layouts for group in layout.groups for field in group.fields)
-    return {name for name in names if name.startswith(DRAFT_PREFIX)}
+    fields = (field for layout in identity.layouts for group in layout.groups for field in group.fields)
+    return {field.name for field in fields if field.is_draft}
 
 
 def _are_sound(layouts: Sequence[KVCacheLayout]) -> bool:

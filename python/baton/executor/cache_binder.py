@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheField, KVCacheGroup
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup
 from baton.device.tensors import Indices
 from baton.executor.kv_pool import KVPool
 from baton.executor.request_table import RequestTable
@@ -124,7 +124,7 @@ class CacheBinder:
         found: dict[int, dict[str, _FieldView]] = defaultdict(dict)
         for number, group in enumerate(self.kv_pool.layout.groups):
             for each in () if group.recurrent else group.fields:
-                if each.name.startswith(DRAFT_PREFIX) == is_draft:
+                if each.is_draft == is_draft:
                     for layer, (block, parts) in self.kv_pool.page_views(group, each).items():
-                        found[layer][each.name.split()[-1]] = _FieldView(each, number, block, parts)
+                        found[layer][each.declared_name] = _FieldView(each, number, block, parts)
         return found

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from baton.config.hisparse import HiSparseConfig
-from baton.core.kv_cache.layout import DRAFT_PREFIX, FIRST_BLOCK, HOLE, CacheField, KVCacheLayout
+from baton.core.kv_cache.layout import FIRST_BLOCK, HOLE, CacheField, KVCacheLayout
 from baton.device.platforms import platform_of
 from baton.device.tensors import download, upload
 from baton.executor.kv_pool import KVPool
@@ -84,7 +84,7 @@ def place_fields(
         if spec.is_sparse
     }
     for field in (field for group in layout.groups for field in group.fields if field.layers):
-        if spec := specs.get((field.name.startswith(DRAFT_PREFIX), field.name.split()[-1])):
+        if spec := specs.get((field.is_draft, field.declared_name)):
             slots[field] = size if spec.window is None else spec.window + MAX_RUN_TOKENS - 1
     key_tokens = max(spec.ratio for spec in specs.values())
     return FieldPlacement(layout, size, slots, int(options.host_to_device_ratio * size * key_tokens))
@@ -173,7 +173,7 @@ class HiSparsePool(KVPool):
         page_size = self.layout.page_size
         blocks, places = table[rows, positions // page_size].long(), positions % page_size
         for field, mirror in self._mirrors.items():
-            if field.name.startswith(DRAFT_PREFIX) != is_draft:
+            if field.is_draft != is_draft:
                 continue
             offset_bytes = self._offset_bytes(field)
             word = _WORDS[math.gcd(8, offset_bytes, field.token_bytes)]  # the bus is slow for small writes

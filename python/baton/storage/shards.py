@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from baton.core.kv_cache.copies import coalesce
-from baton.core.kv_cache.layout import DRAFT_PREFIX, CacheField, KVCacheGroup, KVCacheLayout
+from baton.core.kv_cache.layout import CacheField, KVCacheGroup, KVCacheLayout
 
 
 class StoredField(Struct, frozen=True, array_like=True, order=True):
@@ -71,7 +71,7 @@ def shards_of(layouts: Sequence[KVCacheLayout], number: int) -> dict[Shard, tupl
     holders: dict[StoredField, list[int]] = defaultdict(list)
     for rank, layout in enumerate(layouts):
         for field in layout.groups[number].fields:
-            if field.heads and field.layers and not field.name.startswith(DRAFT_PREFIX):
+            if field.heads and field.layers and not field.is_draft:
                 holders[_stored(field, layout.groups[number].entry_tokens(layout.page_size))].append(rank)
     fields: dict[tuple[int, ...], list[StoredField]] = defaultdict(list)
     for stored, ranks in holders.items():

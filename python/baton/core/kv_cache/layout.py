@@ -35,6 +35,15 @@ class CacheField(Struct, frozen=True):
     ratio: int = 1
     has_own_table: bool = False  # it need not lie in the same block as its layer's other fields
 
+    @property
+    def is_draft(self) -> bool:
+        return self.name.startswith(DRAFT_PREFIX)
+
+    @property
+    def declared_name(self) -> str:
+        """The name that its layer has given it, without a draft's prefix and digest."""
+        return self.name.split()[-1]
+
     def slots(self, tokens: int) -> int:
         """The tokens that it must have room for, in a page of so many."""
         return cdiv(tokens, self.ratio)
