@@ -88,6 +88,8 @@ def test_sigterm_lets_prefill_finish_its_hand_off(scene, route):
     relay.hold()
     request = scene.same_later(router, random_prompt(30))
     wait_until(lambda: relay.is_holding_bytes)
+    # Decode may ask before the router's copy has come, and sglang-router fails a request whose copy gets 503.
+    wait_until(lambda: route.is_gateway or 'endpoint="/generate"' in prefill.get("/metrics").text)
     prefill.signal_all(signal.SIGTERM)
     wait_until(lambda: prefill.health() == 503, 1)
     time.sleep(2)
