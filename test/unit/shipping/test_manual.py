@@ -11,7 +11,7 @@ from support.commands import PROGRAM, ROOT, flags_of, parse, program_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -23,8 +23,8 @@ def case(page, match, *values):
 
 
 def whole_commands():
-    """Those in blocks of code, each with the last block of YAML before it."""
-    for page in PAGES:
+    """Those in blocks of code, each with the last block of YAML before it. `test_guides.py` runs the guides' own."""
+    for page in (page for page in PAGES if page.parent.name != "guides"):
         yaml = ""
         for language, code in BLOCK.findall(page.read_text()):
             yaml = code if language == "yaml" else yaml
@@ -67,3 +67,18 @@ def test_commands_of_every_kind_are_found():
 def test_the_page_of_flags_is_current():
     script = runpy.run_path(str(ROOT / "docs/write_flags.py"))
     assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    def exists(file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text()))
+    assert [link for link in links if not exists(*link)] == []
