@@ -263,8 +263,7 @@ _OTHER_SPELLINGS: dict[str, tuple[str, Translation]] = {
 
 
 def add_sglang_flags(parser: Parser) -> None:
-    for usage, (help, translation) in _OTHER_SPELLINGS.items():
-        parser.add_flag("SGLang's other spellings", usage, help, translation)
+    parser.add_spellings("SGLang's other spellings", _OTHER_SPELLINGS)
     parser.add_needless(_NEEDLESS_FLAGS)
     parser.add_refused(_REFUSED_FLAGS)
     parser.add_foreign(sglang_flags.NEEDLESS, sglang_flags.REFUSED)

@@ -156,7 +156,7 @@ class Parser(argparse.ArgumentParser):
         self.register("type", int, _integer)
         self._groups: dict[str, Any] = {}
         self._translations: dict[str, Translation] = {}
-        self._foreign: set[str] = set()
+        self._yielding: set[str] = set()  # other spellings and foreign flags leave an abbreviation to the rest
         self._unlisted: dict[str, list[tuple[str, str]]] = {}  # rows of the manual that `--help` leaves out
         self.errors = ErrorCollector()
 
@@ -192,6 +192,12 @@ class Parser(argparse.ArgumentParser):
         self._group(group).add_argument(*names, dest=names[0], default=argparse.SUPPRESS, help=help, **options)
         self._translations[names[0]] = translation
 
+    def add_spellings(self, group: str, spellings: Mapping[str, tuple[str, Translation]]) -> None:
+        """Adds other spellings of flags, each with its help."""
+        for usage, (help, translation) in spellings.items():
+            self.add_flag(group, usage, help, translation)
+            self._yielding.add(usage.split()[0])
+
     def add_needless(self, notes: Mapping[str, str]) -> None:
         """Accepts flags that have no effect. A key is the flag's usage."""
         for usage, note in notes.items():
@@ -217,7 +223,7 @@ class Parser(argparse.ArgumentParser):
                     if harmless:
                         usage, translation = f"{name} VALUE", partial(_refuse_others, name, why, harmless.split(","))
                     self.add_flag(title, usage, argparse.SUPPRESS, translation)
-                    self._foreign.add(name)
+                    self._yielding.add(name)
 
     def read(self, argv: Sequence[str] | None) -> Settings:
         with self.errors.collect():
@@ -295,7 +301,7 @@ class Parser(argparse.ArgumentParser):
         if (
             "/" in name
             and not name.startswith("-")
-            and "--model-path" in self._option_string_actions.keys() - self._foreign
+            and "--model-path" in self._option_string_actions.keys() - self._yielding
         ):
             return f"{name!r} (put --model-path before a model)"
         others = sorted(self._option_string_actions.keys() - {name})
@@ -304,10 +310,8 @@ class Parser(argparse.ArgumentParser):
         return repr(name) + (f" (did you mean {' or '.join(similar)}?)" if similar else "")
 
     def _preferred(self, names: list[str]) -> list[str]:
-        """The flags that an abbreviation may mean: a setting's own before a translated one, and foreign ones last."""
-        listed = [name for name in names if name not in self._foreign]
-        own = [name for name in listed if self._option_string_actions[name].dest.isidentifier()]  # a field's name
-        return own or listed or names
+        """Of the flags that begin with an abbreviation, those that it may mean."""
+        return [name for name in names if name not in self._yielding] or names
 
     def _named_in(self, message: str) -> set[str]:
         actions = self._option_string_actions
