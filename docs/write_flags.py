@@ -17,7 +17,7 @@ PAGE = Path(__file__).with_name("flags.md")
 _INTRODUCTION = """\
 # Flags
 
-`make docs` writes this page from the parsers. [Moving from SGLang](migrating.md) says what differs.
+`make docs` writes this page from the parsers. [Compatibility with SGLang](migrating.md) says what differs.
 
 A worker's command line overrides the YAML file of `--config`, which overrides [the environment](#environment).
 `baton.Engine` takes the same names as keywords. Under *Refused*, a flag that is written like `--dcp-size=1` is accepted
