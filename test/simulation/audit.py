@@ -15,7 +15,7 @@ from simulation.scenario import NEVER, SHARED_ROOMS
 
 _MEASURED = ("timed_tokens", "timed_s", "ended_replies", "reply_tokens", "cost_per_s", "prefill_busy_s")
 _MEASURED += ("decode_busy_s", "least_gap_s")
-_LASTING = "free_rows", "totals", "_queues", "_revoked", "sources"
+_LASTING = "free_rows", "totals", "_by_status", "_revoked", "sources"
 
 
 def check_references(rank):
@@ -202,7 +202,8 @@ def _check_empty(rank):
     prefetcher = core.scheduler.prefetcher
     assert not (prefetcher.reserved_blocks or cache.host.is_offloading), "a prefetch or a copy has left something"
     peers = core.links.by_name.values()
-    for machine in (core, core.scheduler, prefetcher, core.sender, core.receiver, core.lender, core.peers, *peers):
+    handoffs = core.sender, core.receiver, core.lender, core.peers, *peers
+    for machine in (core, core.scheduler, core.scheduler.queues, prefetcher, *handoffs):
         for name, value in vars(machine).items():
             if isinstance(value, dict | list | RequestQueue) and name not in _LASTING:
                 assert not value, f"{type(machine).__name__}.{name} is not empty"
