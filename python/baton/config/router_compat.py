@@ -1,6 +1,6 @@
 """Compatibility with the flags of sglang-router 0.3.2 that the gateway does not have itself."""
 
-from baton.utils.flags import Parser, Settings, needless, refused
+from baton.utils.flags import Parser, Settings, Translation, needless, refused
 from baton.utils.net import is_loopback
 
 _NO_DATABASE = "the gateway stores responses only in its own memory"
@@ -53,12 +53,21 @@ _REFUSED = {
 def add_router_flags(parser: Parser) -> None:
     one_policy = "the gateway always weighs cached prefixes against load"
     parser.add_needless({f"--{role}policy NAME": one_policy for role in ("", "prefill-", "decode-")})
-    help = "none means --response-store-size 0, and memory is the default; a database is refused"
-    parser.add_flag(group := "sglang-router's other spellings", "--history-backend NAME", help, _history_backend)
-    help = "no effect, as a body may always have 32 MiB; a lower limit is refused"
-    parser.add_flag(group, "--max-payload-size N", help, _max_payload_size)
-    help = "no effect, as /metrics is on --host; loopback is refused unless --host is loopback too"
-    parser.add_flag(group, "--prometheus-host HOST", help, lambda host: {"prometheus_host": host})
+    spellings: dict[str, tuple[str, Translation]] = {
+        "--history-backend NAME": (
+            "none means --response-store-size 0, and memory is the default; a database is refused",
+            _history_backend,
+        ),
+        "--max-payload-size N": (
+            "no effect, as a body may always have 32 MiB; a lower limit is refused",
+            _max_payload_size,
+        ),
+        "--prometheus-host HOST": (
+            "no effect, as /metrics is on --host; loopback is refused unless --host is loopback too",
+            lambda host: {"prometheus_host": host},
+        ),
+    }
+    parser.add_spellings("sglang-router's other spellings", spellings)
     parser.add_foreign(_NEEDLESS, _REFUSED)
 
 
