@@ -131,12 +131,12 @@ def test_a_host_buffer_is_pinned_and_only_its_part_in_flight_is_unreadable(rejec
     buffer, x = platform.host_buffer(12), torch.arange(8, dtype=torch.uint8, device="cuda")
     assert buffer.is_pinned() and buffer[4:].is_pinned() and not torch.zeros(12).is_pinned()
     torch.cuda.synchronize()
-    with platform.side_stream().run():
+    with platform.side_stream()():
         buffer[4:8].copy_(x[2:6], non_blocking=True)
         assert buffer[:4].tolist() == buffer[8:].tolist() == [0] * 4
         with rejected("before it has waited"):
             buffer[7:].tolist()
-    with platform.side_stream().run():
+    with platform.side_stream()():
         x[:4].copy_(buffer[5:9], non_blocking=True)
     assert x.tolist() == [3, 4, 5, 0, 4, 5, 6, 7]
 
