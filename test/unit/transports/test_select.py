@@ -64,9 +64,12 @@ def test_auto_opens_mooncake_only_if_the_host_is_every_interface(add_device, hos
 
 @pytest.mark.usefixtures("mooncake_double")
 def test_a_named_backend_gives_exactly_that(add_device):
+    add_device("down0", "1: DOWN")
+    assert opened("mooncake") == ["mooncake on []"]
     add_device("up0")
     assert opened("tcp", ("up0",)) == ["tcp"]
-    assert opened("mooncake") == ["mooncake on []"]
+    assert opened("mooncake") == opened("mooncake", host="192.0.2.1") == ["mooncake on ['up0']"]
+    assert opened("mooncake_tcp") == ["mooncake on []"]
     assert opened("mooncake", ("up0",)) == ["mooncake on ['up0']"]
     assert opened("mooncake_tcp", ("up0",)) == ["mooncake on []"]
 
@@ -85,6 +88,13 @@ def test_a_device_that_mooncake_cannot_open_is_an_error_and_not_tcp(add_device):
     add_device("broken0")
     with private_network(), pytest.raises(TransportError, match="cannot use broken0"):
         opened("mooncake", ("broken0",))
+
+
+def test_mooncake_takes_tcp_if_it_cannot_open_a_device_that_nobody_has_named(add_device, caplog):
+    require("mooncake.engine")
+    add_device("broken0")
+    with private_network():
+        assert opened("mooncake") == ["mooncake"] and "cannot use broken0" in caplog.text
 
 
 @pytest.mark.parametrize(

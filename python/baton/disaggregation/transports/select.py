@@ -17,7 +17,12 @@ def open_transports(backend: str, memory: Memory, options: TransportOptions) -> 
     """Opens the transports that a value of the flag stands for, in order of preference."""
     if backend not in BACKENDS:
         raise TransportError(f"there is no transfer backend {backend!r}: choose one of {', '.join(BACKENDS)}")
-    transports = _open_available(memory, options) if backend == "auto" else [_open(backend, memory, options)]
+    if backend == "auto":
+        transports = _open_available(memory, options)
+    elif backend == "mooncake":  # as in SGLang, it finds its own devices, and takes TCP only if there are none
+        transports = _open_mooncake_rdma(memory, options) or [_open(backend, memory, options)]
+    else:
+        transports = [_open(backend, memory, options)]
     logger.info("Transfer backend %s: using %s", backend, ", then ".join(transport.name for transport in transports))
     return transports
 
@@ -56,9 +61,7 @@ def _open_available(memory: Memory, options: TransportOptions) -> list[Transport
 
 def _open_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
     """Opens Mooncake for `auto`. It exposes the KV pool on every interface, so it needs RDMA and a wildcard --host."""
-    if not options.finds_rdma or not (
-        devices := options.ib_devices or tuple(filter(_has_active_port, _rdma_devices()))
-    ):
+    if not options.finds_rdma or not (options.ib_devices or _active_devices()):
         return []
     if options.bind_host not in ("0.0.0.0", "::"):
         logger.log(
@@ -68,8 +71,15 @@ def _open_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
             options.bind_host,
         )
         return []
+    return _open_mooncake_rdma(memory, options)
+
+
+def _open_mooncake_rdma(memory: Memory, options: TransportOptions) -> list[Transport]:
+    """Opens Mooncake on the devices that were named, or else on those of the host's that it can use."""
     if options.ib_devices:
         return [_open("mooncake", memory, options)]
+    if not (devices := _active_devices()):
+        return []
     return _open_if_possible("mooncake", memory, replace(options, ib_devices=devices, needs_every_device=False))
 
 
@@ -83,6 +93,10 @@ def _open_if_possible(backend: str, memory: Memory, options: TransportOptions) -
 
 def _rdma_devices() -> list[str]:
     return sorted(path.name for path in RDMA_DEVICES_FOLDER.glob("*"))
+
+
+def _active_devices() -> tuple[str, ...]:
+    return tuple(filter(_has_active_port, _rdma_devices()))
 
 
 def _has_active_port(device: str) -> bool:
