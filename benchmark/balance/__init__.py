@@ -1,1 +1,1 @@
-"""Balanced roles beside fixed splits and ordinary workers."""
+"""Balanced roles beside fixed splits and unified workers."""

@@ -1,4 +1,4 @@
-"""Balanced roles beside the best fixed split and ordinary workers.
+"""Balanced roles beside the best fixed split and unified workers.
 
     python -m benchmark.balance --plot FILE                       a swinging day, on 16 simulated workers
     python -m benchmark.balance --trace FILE N TTFT_MS TPOT_MS    and a trace's first N: Azure's CSV, or else Mooncake's

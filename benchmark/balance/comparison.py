@@ -11,7 +11,7 @@ from benchmark.balance.simulated import Experiment, Outcome, Setup
 from benchmark.balance.workloads import Workload
 from benchmark.common.output import Json, print_table
 
-FIXED, ORDINARY = "best fixed split", "ordinary workers"
+FIXED, UNIFIED = "best fixed split", "unified workers"
 UNREFUSING, BALANCED = "balanced, refusing none", "balanced"
 _CHUNKS = (128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _OVERLOAD = 1.5
@@ -29,7 +29,7 @@ class Found(NamedTuple):
 def run(workloads: Sequence[Workload], workers: int, scale: int, jobs: int, plot: Path | None) -> Json:
     experiments = [Experiment(workload, workers, scale) for workload in workloads]
     with ProcessPoolExecutor(jobs) as pool:
-        fleets = FIXED, ORDINARY, UNREFUSING, BALANCED
+        fleets = FIXED, UNIFIED, UNREFUSING, BALANCED
         searches = [{fleet: pool.submit(_search, each, fleet) for fleet in fleets} for each in experiments]
         found = [{fleet: search.result() for fleet, search in own.items()} for own in searches]
     print(
@@ -46,7 +46,7 @@ def _search(experiment: Experiment, fleet: str) -> Found:
     prefills, ideal_per_s = experiment.ideal()
     if fleet == FIXED:
         setups, first = [Setup(count) for count in range(1, experiment.workers)], prefills - 1
-    elif fleet == ORDINARY:
+    elif fleet == UNIFIED:
         setups, first = [Setup(mixed_chunk_tokens=tokens) for tokens in _CHUNKS], _CHUNKS.index(384)
     else:  # it is told nothing of the workload
         setups, first = [Setup(experiment.workers // 2, balances=True, refuses=fleet == BALANCED)], 0

@@ -1,4 +1,4 @@
-"""Two real workers with a core each, under long prompts and then long replies: balanced, fixed and ordinary."""
+"""Two real workers with a core each, under long prompts and then long replies: balanced, fixed and unified."""
 
 import asyncio
 import tempfile
@@ -46,7 +46,7 @@ async def run(model: str | None) -> Json:
                 for spec in on_two_cores("prefill", "decode")
             ]
             flags = "--balance-roles", f"--slo-ttft-ms={targets.ttft_s * 1e3}", f"--slo-tpot-ms={targets.tpot_s * 1e3}"
-            others = {"2 ordinary": (on_two_cores("null", "null"), ()), "2 balanced": (switching, flags)}
+            others = {"2 unified": (on_two_cores("null", "null"), ()), "2 balanced": (switching, flags)}
             for name, (specs, gateway_flags) in others.items():
                 async with rig.deploy(specs, *gateway_flags) as deployment:
                     await _time_alone(session, deployment)

@@ -25,7 +25,7 @@ class Setup(NamedTuple):
     prefills: int = 0  # at the start
     balances: bool = False
     refuses: bool = False
-    mixed_chunk_tokens: int | None = None  # of ordinary workers
+    mixed_chunk_tokens: int | None = None  # of unified workers
 
 
 @dataclass

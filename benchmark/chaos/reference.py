@@ -1,4 +1,4 @@
-"""Checks every stream against the same request on one undisturbed, ordinary worker."""
+"""Checks every stream against the same request on one undisturbed, unified worker."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence

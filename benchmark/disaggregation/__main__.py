@@ -4,7 +4,7 @@
     python -m benchmark.disaggregation --shape llama-3.1-8b    handoff, on dummy weights and one GPU
     python -m benchmark.disaggregation --tiny                  every part, scaled down to seconds
 
-streams    the gaps in running streams as long prompts arrive: a prefill and a decode worker, or two ordinary ones
+streams    the gaps in running streams as long prompts arrive: a prefill and a decode worker, or two unified ones
 cache      bytes moved and time to first token in multi-turn chat, with and without the decode worker's prefix cache
 handoff    the time to first token that a hand-off adds to one long prompt
 migration  the gap in streams whose worker is stopped, with `--parts migration`

@@ -1,4 +1,4 @@
-"""One long prompt's time to first token on a pair of workers, beside that on an ordinary one. All share a device."""
+"""One long prompt's time to first token on a pair of workers, beside that on a unified one. All share a device."""
 
 import random
 import statistics
@@ -22,7 +22,7 @@ async def run(rig: Rig) -> Json:
         "--max-running-requests=8",
     ]
     rows = []
-    for name, modes in (("one ordinary", ["null"]), ("prefill + decode", ["prefill", "decode"])):
+    for name, modes in (("one unified", ["null"]), ("prefill + decode", ["prefill", "decode"])):
         async with rig.deploy([WorkerSpec(mode, flags) for mode in modes]) as deployment:
             rows.append({"workers": name, **await _measure(deployment, tokens, read_config(rig.model).vocab_size)})
     if not rows[1]["moved_mib"]:

@@ -10,19 +10,19 @@ from benchmark.disaggregation.rig import Deployment, Rig, on_two_cores
 _STREAMS, _STREAM_TOKENS = 6, (16, 256)  # in and out
 _LONG_PROMPTS, _LONG_TOKENS = 8, (512, 4)
 _PREFILL_LOAD = 0.8  # of one core, which sets the time between long prompts
-_SMALL_CHUNK_TOKENS = 64  # an ordinary server's own remedy, which trades time to first token for shorter stalls
+_SMALL_CHUNK_TOKENS = 64  # a unified server's own remedy, which trades time to first token for shorter stalls
 
 
 async def run(rig: Rig) -> Json:
     author, chunk = rig.author("streams"), rig.scaled(_SMALL_CHUNK_TOKENS)
     streams = [[author.turn(*map(rig.scaled, _STREAM_TOKENS))] for _ in range(_STREAMS)]
     long_prompts = [[author.turn(*map(rig.scaled, _LONG_TOKENS))] for _ in range(_LONG_PROMPTS)]
-    ordinary = on_two_cores("null", "null")
+    unified = on_two_cores("null", "null")
     deployments = {
         "prefill + decode": on_two_cores("prefill", "decode"),
-        "two ordinary": ordinary,
-        f"two ordinary, chunks of {chunk}": [
-            replace(spec, flags=[*spec.flags, f"--chunked-prefill-size={chunk}"]) for spec in ordinary
+        "two unified": unified,
+        f"two unified, chunks of {chunk}": [
+            replace(spec, flags=[*spec.flags, f"--chunked-prefill-size={chunk}"]) for spec in unified
         ],
     }
     rows, period_s = [], 0.0
@@ -38,7 +38,7 @@ async def run(rig: Rig) -> Json:
     prompt_tokens = rig.scaled(_LONG_TOKENS[0])
     print_table(f"{_STREAMS} streams, and a prompt of {prompt_tokens} tokens every {period_s:.2g} s", rows)
     gain = rows[1]["p99_itl_ms"] / rows[0]["p99_itl_ms"]
-    print(f"Two ordinary workers have {gain:.3g} times the p99 inter-token latency.", flush=True)
+    print(f"Two unified workers have {gain:.3g} times the p99 inter-token latency.", flush=True)
     return {"long_prompt_tokens": prompt_tokens, "period_s": period_s, "rows": rows, "p99_itl_gain": gain}
 
 
