@@ -53,7 +53,7 @@ def test_a_mistake_ends_start_up_with_one_line(checkpoint, flags, phrases):
     ("config", "flags", "phrases"),
     [
         ({}, "--pp-size 4", ["--pp-size 4", "at most 3"]),
-        ({"num_experts": 6}, "--tp 4 --ep 4", ["--ep 4", "6 experts", "use one of 1, 2."]),
+        ({"num_experts": 6}, "--tp 4 --ep 4", ["6 experts", "use one of 1, 2, or --ep-num-redundant-experts 2."]),
         ({}, "--tp 6 --dp 2 --enable-dp-attention", ["--tp 6 in 2 attention groups", "use one of 2, 4, 8."]),
         ({}, "--tp 2 --attention-backend fa3", ["--attention-backend fa3 needs a CUDA device"]),
         ({}, "--tp 2 --dtype bfloat16 --moe-a2a-backend deepep", ["cannot load deep_ep"]),
