@@ -319,7 +319,11 @@ class Scheduler:
             return None if victim and self.config.host_blocks and victim.decodes_towards_checkpoint else victim
         if needy.has_step_in_flight:
             return None  # its window will move on
-        waits_for_its_row = self.queues.ready[-1] if self.queues.ready and len(self.queues.running) == 1 else None
+        running = self.queues.running
+        # Hand-offs that leave a tail can bring several such prompts at once, each of which holds what another lacks.
+        if len(running) > 1 and all(r.table.allocated_length <= r.computed < r.prompt_end for r in running):
+            return self.queues.next_victim()
+        waits_for_its_row = self.queues.ready[-1] if self.queues.ready and len(running) == 1 else None
         return self._last_optimistic() or waits_for_its_row
 
     def _last_optimistic(self) -> Request | None:

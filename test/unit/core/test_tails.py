@@ -30,3 +30,18 @@ def test_beside_streams_tails_share_one_step_in_four():
         steps.append(rig.step())
     steps += [rig.step(), rig.step()]
     assert [shapes(plan)[1:] for plan in steps] == [[], [], [], [(13, 7), (13, 7)]]
+
+
+def test_tails_that_lack_window_blocks_do_not_wait_for_each_other():
+    rig = Rig(windows=(None, 2), drafting=SpeculativeConfig(tail_tokens=14), chunk_tokens=4)
+    for id in (0, 1):
+        rig.submit(id, prompt(id, 20), source=source(id))
+    link = rig.connect()
+    for want in rig.sent(Want):
+        rig.serve(link, want)
+    # The pool is full, and others share their window pages, so passing those frees nothing.
+    rig.pool.retain([entry for request in rig.scheduler.queues.ready for entry in request.table.entries[1] if entry])
+    while rig.pool.available:
+        rig.pool.allocate()
+    rig.run()
+    assert rig.ended[0] == 0 and rig.scheduler.counters.retractions == 1
