@@ -172,9 +172,13 @@ class Estimator:
         load = self.load
         tokens = self._tokens_per_s / self._replies_per_s if self._replies_per_s > 1e-99 else _REPLY_TOKENS
         gap_s = max(load.gap_s, load.least_gap_s) / max(1, load.dp_ranks)
-        if load.backlog and load.gap_s:
-            gap_s += self._slack_s
-        return min(tokens, self._max_new_tokens) * gap_s
+        tokens = min(tokens, self._max_new_tokens)
+        if not (load.backlog and load.gap_s):
+            return tokens * gap_s
+        # Prompts fill the slack of its steps, but only as far as there are any: those it has, and its usual share.
+        decoding = max(1 - self.demand.prefill, 1e-3)
+        with_prompts_s = self.own_s(load.backlog / max(1, load.dp_ranks)) + tokens * gap_s / decoding
+        return min(tokens * (gap_s + self._slack_s), with_prompts_s)
 
     @property
     def _slack_s(self) -> float:

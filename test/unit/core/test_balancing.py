@@ -210,3 +210,9 @@ def test_the_backlog_leaves_out_what_is_cached():
     rig.run()
     rig.submit(1, packed(range(50)))
     assert rig.core.load().backlog == pytest.approx(10, rel=0.01)
+
+
+def test_a_loose_target_between_tokens_does_not_make_a_short_queue_look_long():
+    load = replace(FULL, backlog=1000)
+    tight, loose = (Estimator(Targets(2.0, tpot_s), math.inf, load, 0).room_s(1000) for tpot_s in (0.05, 5.0))
+    assert loose == pytest.approx(tight) == pytest.approx(0.51 * (256 * 0.02 + 0.1))
