@@ -63,7 +63,8 @@ def hit_from(source, worker, model, prompt, **fields):
 @pytest.mark.timeout(300)
 def test_every_source_gives_the_right_reply_whatever_the_topologies(checkpoint, tmp_path, family):
     model = checkpoint(family)
-    writer = Worker(model, "decode", tp=2, **SMALL, **in_folder(tmp_path))
+    # It may load the prefix twice at once, for its own request and for the prefill worker, and has room for that.
+    writer = Worker(model, "decode", tp=2, **SMALL | {"max_total_tokens": 256}, **in_folder(tmp_path))
     reader = Worker(model, pp=2, **in_folder(tmp_path))
     prefill = Worker(model, "prefill", page_size=8, hicache_storage_prefetch_policy="wait_complete")
     with running(writer, reader, prefill), running(Gateway([prefill], [writer], local_prefill_tokens=0)) as gateway:

@@ -81,7 +81,8 @@ def check_fleet(device, fleet, first_decode_gpu, checkpoint, tmp_path, tolerance
     fleet = replace(fleet, decodes=[options | {"base_gpu_id": first_decode_gpu} for options in fleet.decodes])
     usual_flags, usual_tolerance = precision(fleet, device)
     steps = fleet.check(checkpoint, tmp_path, tolerance or usual_tolerance, timeout_s=1500, **usual_flags | flags)
-    has_graphs = [device == "cuda" or options.get("tp", 1) == 1 for options in fleet.decodes]  # gloo has none
+    # A CPU has no graphs with gloo, or with the recurrent layers that torch runs.
+    has_graphs = [device == "cuda" or (own.get("tp", 1) == 1 and fleet.family != "qwen3_next") for own in fleet.decodes]
     assert list(map(bool, steps)) == has_graphs, f"the decode workers replayed {steps} graphs"
 
 
