@@ -43,7 +43,7 @@ def check_references(rank):
 
 
 def _check_pool(pool, holders):
-    expected = [0] * (FIRST_BLOCK + pool.capacity)
+    expected = [0] * (FIRST_BLOCK + pool.capacity - pool._never_used)
     for block in chain.from_iterable(holders):
         expected[block] += 1
     expected[HOLE] = 0

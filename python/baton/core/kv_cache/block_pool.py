@@ -21,8 +21,10 @@ class BlockPool(Generic[_Node]):
         self.capacity = capacity
         self.evictable = 0
         self.evictions = 0
-        self._references = [0] * (FIRST_BLOCK + capacity)
-        self._free = list(reversed(range(FIRST_BLOCK, FIRST_BLOCK + capacity)))
+        # Both lists know only the blocks that have been used, since a start-up builds many pools of millions.
+        self._references = [0] * FIRST_BLOCK
+        self._free: list[int] = []
+        self._never_used = capacity
         self._wide: dict[int, tuple[int, ...]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._cached: dict[int, _Node] = {}
@@ -30,7 +32,7 @@ class BlockPool(Generic[_Node]):
 
     @property
     def available(self) -> int:
-        return len(self._free) + self.evictable
+        return len(self._free) + self._never_used + self.evictable
 
     @property
     def held(self) -> int:
@@ -38,7 +40,7 @@ class BlockPool(Generic[_Node]):
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) + self._never_used
 
     @property
     def next_victim(self) -> int:
@@ -63,7 +65,12 @@ class BlockPool(Generic[_Node]):
     def allocate(self, width: int = 1) -> int:
         """Returns an entry with one reference. It may hold anything."""
         while len(self._free) < width:
-            self.evictions += self.evict(next(iter(self._evictable)))
+            if self._never_used:
+                self._never_used -= 1
+                self._free.insert(0, len(self._references))
+                self._references.append(0)
+            else:
+                self.evictions += self.evict(next(iter(self._evictable)))
         entry = self._free.pop()
         if width > 1:
             self._wide[entry] = (entry, *(self._free.pop() for _ in range(width - 1)))
