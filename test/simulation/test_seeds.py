@@ -111,3 +111,7 @@ def test_a_suspended_stream_gives_way_to_the_hand_off_that_its_next_worker_waits
 
 def test_a_request_does_not_wait_for_blocks_that_only_a_copy_to_the_host_has_held():
     assert simulate(1229)
+
+
+def test_a_request_takes_the_room_that_a_write_back_for_another_has_made():
+    assert simulate(72033)["requests"]

@@ -62,14 +62,16 @@ class Admission:
         """
         self._running = self._running_headroom = None
         while queues := self._open_queues():
-            first = min((queue[0] for queue in queues), key=PRECEDENCE)
+            first, free = min((queue[0] for queue in queues), key=PRECEDENCE), self._cache.pool.free
             if self._reserve(first):
                 continue
             if victim := self._victim_for(first):
                 self._running = self._running_headroom = None
                 if not self._scheduler.preempt(victim):
                     return False
-            elif not (self._may_be_overtaken(first) and any(self._overtake(queue.shortest, first) for queue in queues)):
+            elif self._may_be_overtaken(first) and any(self._overtake(queue.shortest, first) for queue in queues):
+                continue
+            elif self._cache.pool.free <= free:  # or else a write-back for one request has made room for another
                 break
         self._cache.host.write_back()
         return True
