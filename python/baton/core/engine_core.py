@@ -315,16 +315,17 @@ class EngineCore:
         )
 
     def _may_be_deadlocked(self) -> bool:
-        """Whether a peer waits for a prompt that lacks blocks, and no step here can free any."""
-        scheduler = self.scheduler
-        if not (self.sender.wanted and (scheduler.queues.queued or scheduler.queues.running)):
-            return False
-        return all(request.chunk_end <= request.computed for request in scheduler.queues.running)
+        """Whether a peer waits for blocks here, for its prompt or for its suspended stream, and no step frees any."""
+        queues, has_tried = self.scheduler.queues, self.scheduler.fetch_budget > 0
+        is_prompt_awaited = self.sender.wanted and (queues.queued or queues.running)
+        firsts = (queue[0] for queue in queues.queued_receives.values())
+        swaps_streams = queues.held and has_tried and not queues.fetching and any(r.is_migrating for r in firsts)
+        return bool(is_prompt_awaited or swaps_streams) and all(r.chunk_end <= r.computed for r in queues.running)
 
     def _give_way(self) -> bool:
         """Takes blocks from a suspended stream, or from a hand-off to this worker.
 
-        After a change of roles, either may in turn wait for that peer, whose own hand-offs hold its blocks.
+        After a change of roles, or if two workers swap streams, either may in turn wait for blocks on that peer.
         """
         scheduler = self.scheduler
         if not scheduler.queues.held:
