@@ -101,7 +101,7 @@ def test_fleet_size(follow, checkpoint):
 def test_cache_tiers(follow, checkpoint, tmp_path):
     output = follow("cache-tiers.md", MODEL=checkpoint(**LONG), STORE=tmp_path / "store")
     for source in ("host", "storage"):
-        assert series(output, f'sglang:cached_tokens_total{{cache_source="{source}"') >= 1024
+        assert series(output, f'sglang:cached_tokens_total{{cache_source="{source}"') >= 8 * 512
     assert series(output, "baton:prefix_source_faults_total") == 0
 
 
