@@ -143,7 +143,8 @@ def test_losing_either_scheduler_ends_the_worker_and_the_gateway_hides_it(site, 
     wait_for(*nodes, spare)
     with running(Gateway([], nodes[:1], disaggregation_secret=SECRET)) as gateway, ThreadPoolExecutor() as threads:
         requests = [threads.submit(gateway.generate, greedy(prompt, 400)) for prompt in prompts]
-        wait_until(lambda: all(load["num_running_reqs"] == 2 for load in nodes[0].loads()))
+        # Placement evens out tokens, so a stream with a head start may have a node to itself.
+        wait_until(lambda: [load["num_running_reqs"] for load in nodes[0].loads()] in ([1, 3], [2, 2], [3, 1]))
         assert gateway.post("/workers", {"url": spare.url}, headers=bearer(SECRET)).ok
         gateway.wait_for_workers()
         (scheduler,) = (process for process in nodes[node].family() if process.name() == "baton-scheduler")
