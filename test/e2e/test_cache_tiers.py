@@ -104,7 +104,7 @@ def test_each_write_policy_keeps_what_it_says_and_every_preempted_request(checkp
     with running(Worker(model, **SMALL, **HOST, hicache_write_policy=policy)) as worker:
         once, twice = [*PREFIX, 7], [*random_prompt(64, 1), 7]
         for prompt in (once, twice, twice):
-            ask(worker, model, prompt)
+            ask(worker, model, prompt, new_tokens=3)  # so short that it takes no block ahead of a slow write-back
         crowd_out(worker)
         assert ask(worker, model, twice) == {"host": 64}
         crowd_out(worker, seed=1)

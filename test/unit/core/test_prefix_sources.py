@@ -173,6 +173,21 @@ def test_a_lease_under_write_back_loses_no_cached_prefix():
     assert [radix.reach(radix.path(Namespace(), Tokens(tokens), 60)) for tokens in prompts] == [60] * 4
 
 
+@pytest.mark.parametrize(("new_tokens", "kept_tokens"), [(3, 64), (6, 48)])
+def test_a_reply_that_outgrows_the_free_blocks_does_not_wait_for_a_write_back(new_tokens, kept_tokens):
+    rig = Rig(blocks=32, host_blocks=400, write_policy=WritePolicy.BACK)
+    radix, first = rig.scheduler.cache.radix, prompt(1, 65)
+    rig.submit(0, first, 6)
+    rig.run()
+    rig.submit(1, prompt(2, 65), new_tokens)
+    rig.run()
+    rig.answer()  # the copy that its admission waits for
+    assert len(rig.run()) == new_tokens
+    while rig.tier_calls:
+        rig.answer()
+    assert radix.reach(radix.path(Namespace(), Tokens(first), 64)) == kept_tokens
+
+
 def test_best_effort_takes_what_has_come_while_the_request_was_queued():
     rig = Rig(**STORE, prefetch_policy=PrefetchPolicy.BEST_EFFORT, max_running=1)
     rig.submit(0, prompt(1, 17))
