@@ -42,6 +42,10 @@ MOVING_STATE_SEEDS = [
     if (drawn := draw_scenario(Random(seed))).migration_rate and drawn.draft and any(g.recurrent for g in drawn.groups)
 ]
 BLOCK_SEEDS = [seed for seed in range(500) if draw_scenario(Random(seed)).block_tokens > 1]
+# Two prompts must part just where a page ends, which takes small pages.
+PARTING_SEEDS = [
+    seed for seed in range(1000) if (drawn := draw_scenario(Random(seed))).draft and max(drawn.page_sizes) <= 3
+]
 WRONG_OUTPUT = "the output differs from the oracle"
 STRAY_WRITE = "which its writer no longer holds|which is published"
 
@@ -413,6 +417,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, owner, method, symptom):
     seeds = CHURNING_SEEDS if any(plant is bug for bug, *_ in TIER_BUGS) else SEEDS
     seeds = MOVING_STATE_SEEDS if plant is suspended_state_lags_its_drafts else seeds
     seeds = BLOCK_SEEDS if plant is last_refinement_counts_as_computed else seeds
+    seeds = PARTING_SEEDS if plant is prefix_hits_ignore_the_next_token else seeds
     assert any(re.search(rf"Seed \d+ failed .*({symptom})", failure_of(seed)) for seed in seeds)
 
 
