@@ -3,6 +3,7 @@ import pytest
 from baton.core.handoff.events import Cause, HangUp, LinkDown, Received
 from baton.core.handoff.protocol import Cancel, Confirmed, Offer, Pulled, Want
 from baton.core.messages import Abort, Prefill
+from baton.core.plan import StepResult
 from baton.core.tokens import packed
 from unit.core.rig import DECODE, Rig, prompt, shapes
 
@@ -148,3 +149,14 @@ def test_an_illegal_move_ends_the_link_and_its_leases(message):
     rig.handle(Received(DECODE, message))
     assert [effect.link for effect in rig.of_kind(HangUp)] == [DECODE]
     assert (rig.sent(Confirmed), rig.pool.held, rig.core.is_busy) == ([], 0, False)
+
+
+def test_a_pulled_that_crosses_the_cancel_of_a_failed_request_keeps_the_link():
+    """A suspended stream may be offered in full before its last step in flight fails."""
+    rig = Rig()
+    rig.want(1, A)
+    rig.plan()
+    rig.handle(StepResult([], [], non_finite=(0,)))
+    pull(rig, 1)
+    assert [cancel.lease for cancel in rig.sent(Cancel)] == [1]
+    assert (rig.sent(Confirmed), rig.of_kind(HangUp), rig.pool.held) == ([], [], 0)

@@ -134,12 +134,8 @@ class KVSender:
 
     def revoke(self, reason: str) -> None:
         """Gives up every prompt. None of the leases is ever confirmed."""
-        for link, number in self._leases:
-            self._revoked[link] = max(number, self._revoked.get(link, number))
         for outgoing in list(self._outgoing.values()):
-            if outgoing.lease is not None:
-                self._refuse(outgoing.lease.link, Cancel(outgoing.lease.number, outgoing.room, reason))
-            self._drop(outgoing)
+            self._revoke(outgoing, reason)
 
     def link_down(self, link: str, detail: str) -> None:
         """Drops a link's leases.
@@ -173,9 +169,7 @@ class KVSender:
         if (outgoing := self._outgoing.get(request)) is None:
             return
         if request.status is Status.DONE:
-            if outgoing.lease is not None:
-                self._refuse(outgoing.lease.link, Cancel(outgoing.lease.number, outgoing.room, request.failure))
-            self._drop(outgoing)
+            self._revoke(outgoing, request.failure)
             return
         if request.status is Status.HELD:
             self._answer_callers(outgoing)
@@ -284,6 +278,12 @@ class KVSender:
         if outgoing is not None:
             self._drop(outgoing)
         self._add_tombstone(room)
+
+    def _revoke(self, outgoing: _Outgoing, reason: str) -> None:
+        if (lease := outgoing.lease) is not None:
+            self._revoked[lease.link] = max(lease.number, self._revoked.get(lease.link, lease.number))
+            self._refuse(lease.link, Cancel(lease.number, outgoing.room, reason))
+        self._drop(outgoing)
 
     def _drop(self, outgoing: _Outgoing) -> None:
         self._scheduler.finish(outgoing.request, FinishReason.ABORT)
