@@ -49,8 +49,8 @@ def piecewise_tokens(args: ServerArgs, context: BuildContext, layout: KVCacheLay
         allowed_bytes, free_bytes = _gpu_room_bytes(args, context)
         free_bytes -= _workspace_bytes(args, context, layout, chunk, requests)
         spare_bytes = free_bytes - (1 - _PIECEWISE_FRACTION) * min(allowed_bytes, free_bytes)
-        while tokens > _FEWEST_PIECEWISE_TOKENS and _piecewise_bytes(context, tokens) > spare_bytes:
-            tokens = max(tokens // 2, _FEWEST_PIECEWISE_TOKENS)
+        fitting = (size for size in piecewise_sizes(tokens) if _piecewise_bytes(context, size) <= spare_bytes)
+        tokens = max([min(tokens, _FEWEST_PIECEWISE_TOKENS), *fitting])
     return tokens
 
 

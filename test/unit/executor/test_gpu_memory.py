@@ -63,12 +63,12 @@ def test_it_keeps_room_for_the_activations_of_piecewise_graphs(cache_bytes):
 
 
 @pytest.mark.parametrize("weight_gib", [110, 120, 126])
-def test_piecewise_graphs_take_at_most_a_twentieth_of_the_cache_unless_told_to(cache_bytes, weight_gib):
+def test_piecewise_graphs_take_nearly_a_twentieth_of_the_cache_unless_told_to(cache_bytes, weight_gib):
     flags = {"tp_size": 8, "mem_fraction_static": 1}
     without, default, told = (
         cache_bytes(H200, weight_gib * GIB, **flags, cuda_graph_max_prefill_tokens=tokens) for tokens in (0, None, 8192)
     )
-    assert told < 0.95 * without < default < without
+    assert told < 0.95 * without < default < 0.96 * without
 
 
 def test_it_keeps_room_for_the_buffers_of_deepeps_low_latency_mode(cache_bytes):
