@@ -37,7 +37,7 @@ MODELS = {
     "Qwen3-Next-FP8": (published.QWEN3_NEXT_80B_FP8, {"num_hidden_layers": 4}, 52),
     "DeepSeek-V3.1": (published.DEEPSEEK_V3_1, {"num_hidden_layers": 2, "first_k_dense_replace": 1}, 45),
     "DeepSeek-V4-Flash": (published_recent.DEEPSEEK_V4_FLASH, {"num_hidden_layers": 4}, 44),
-    "GLM-5.2-NVFP4": (published_recent.GLM_5_2_NVFP4, {"num_hidden_layers": 4} | dict.fromkeys(_PER_LAYER), 30),
+    "GLM-5.2-NVFP4": (published_recent.GLM_5_2_NVFP4, {"num_hidden_layers": 4} | dict.fromkeys(_PER_LAYER), 29),
 }
 MAX_RUNNING, CHUNK_TOKENS = 256, 8192
 NEXTN, NGRAM = ({"speculative_algorithm": name, "disable_adaptive_speculation": True} for name in ("nextn", "ngram"))
